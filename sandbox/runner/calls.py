@@ -71,8 +71,9 @@ class Caller:
             outputs = self._settle({name: result for name, at in parts.items() if at is None} if parts else result)
             peak_bytes = torch.cuda.max_memory_allocated() if measures_memory else None
             if parts:  # reading an argument back is the harness's work, and no part of the kernel's time
-                outputs += [(path, _dense(given.get(path, leaf))) for path, leaf in _arguments(data, parts)]
-                outputs.sort(key=lambda output: output[0].split("'")[1])  # by part, as `tree.leaves` goes
+                found = dict(outputs) | {path: _dense(given.get(path, leaf)) for path, leaf in _arguments(data, parts)}
+                whole = {name: result if at is None else data[at] for name, at in parts.items()}
+                outputs = [(path, found[path]) for path, _ in tree.leaves(whole)]
             described, copies = self._copy_out(outputs)
             if request.get("audit"):
                 self._audit(copies)
