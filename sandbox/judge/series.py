@@ -1,6 +1,7 @@
 """Timing several kernels against one another: round after round, each in a random order and on a fresh input."""
 
 import contextlib
+import itertools
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -58,17 +59,23 @@ class Series:
                 )
         return samples
 
+    def _warm_up(self) -> tuple[dict[str, Sample], float]:
+        """The last round of the warm-up, and its seconds. A first that stalls says nothing of the pace."""
+        started = time.monotonic()
+        for number in itertools.count():
+            before = time.monotonic()
+            samples = self._round()
+            seconds = time.monotonic() - before
+            stalled = number == 0 and sum(claims(list(samples.values()))) / 1000 < _SLOW_ROUND_SECONDS < seconds
+            if not stalled and time.monotonic() - started >= _WARM_UP_SECONDS:
+                break
+        return samples, seconds
+
     def run(self, seconds: float, hidden: Sequence[Expected] = ()) -> Samples:
         """Time for about `seconds`. The candidate meets each of `hidden` in a round that it cannot foresee."""
-        started = time.monotonic()
-        while True:
-            before = time.monotonic()
-            rounds = [self._round()]
-            round_seconds = time.monotonic() - before
-            if time.monotonic() - started >= _WARM_UP_SECONDS:
-                break
+        last, round_seconds = self._warm_up()
         if round_seconds > _SLOW_ROUND_SECONDS:
-            count = max(2, len(hidden))
+            rounds, count = [last], max(2, len(hidden))
         else:
             rounds, count = [], min(max(int(seconds / round_seconds), _FEWEST_ROUNDS), _MOST_ROUNDS)
         checks = {  # one in each equal part of the series, so that a kernel cannot turn dishonest after the last
