@@ -98,7 +98,8 @@ def by_equal_work(oracle: Oracle, expected: Expected, got: Leaves) -> Finding:
             if not error.within(allowed):
                 mask = beyond(ours, true, Tolerance(0, allowed.worst * scale.rms))
                 text = f"relative L2 error {error.l2:.2g} against the float64 truth, where {allowed.l2:.2g} is allowed"
-                text += f"; {pattern.describe(ours, true, mask, locate)}." if mask.any() else "."
+                joint = ", but" if error.l2 <= allowed.l2 else ";"
+                text += f"{joint} {pattern.describe(ours, true, mask, locate)}." if mask.any() else "."
                 if error.worst < _ROUNDING * max(1, scale.peak / scale.rms) and error.l2 > allowed.l2:
                     text += _LOST_PRECISION if expected.case.family == "plain" else _FAMILY_FAULT
                 return Finding(text, accuracy)
