@@ -3,8 +3,11 @@
 from contextlib import closing
 
 import pytest
+import torch
 
 from problems import catalog
+from problems.importers.judged import trees
+from problems.loading import load
 from problems.spec import Source
 from sandbox.executors.pipe import local_executor
 from sandbox.job import Job, Options
@@ -17,6 +20,10 @@ def custom_kernel(data):
     output = honest(data)
     output = data[2] if output is None else output
     return output.copy_(output.half())
+"""
+DRAWN_ON_THE_HOST = """
+def generate_input(rows, width, seed):
+    return torch.randn(rows, width).cuda(), 2.0
 """
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -147,3 +154,17 @@ def test_a_file_may_let_its_integers_differ_and_nothing_else(judge, write, chang
     problem = write("return (x * 10).to(torch.int8), x.amax(1)", more="TOLERANCE = {'integers': 1}")
     ending = f"\nhonest = custom_kernel\ndef custom_kernel(data):\n    q, s = honest(data)\n    return {change}\n"
     assert judge(problem, ending).status == status
+
+
+@pytest.mark.gpu
+def test_a_folder_s_secret_inputs_are_drawn_on_the_gpu_and_its_published_ones_as_written(fixtures):
+    folder = fixtures / PATHS["cs149"]
+    with (folder / "reference.py").open("a") as file:
+        file.write(DRAWN_ON_THE_HOST)
+    device = torch.device("cuda")
+    problem = load(catalog.resolve(str(folder)).ref, device)
+    suite = problem.suite("full")
+    for case, source in ((suite.published[0], "cpu"), (suite.timed[0], "cuda")):
+        drawn = trees.tensors(problem.generate(case, 5, device))[0]
+        torch.manual_seed(5)
+        assert drawn.equal(torch.randn(drawn.shape, device=source).cuda())

@@ -3,13 +3,13 @@
 import inspect
 import itertools
 import math
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 import torch
 
 from problems.base import Case, Data, Size, Suite, Tolerance
 from problems.importers.judged import trees
-from problems.importers.judged.imported import Imported, case_name
+from problems.importers.judged.imported import Imported, case_name, on_device
 from problems.importers.judged.shrinking import SMALL, Params, bulk
 from problems.importers.task_folder import Arguments, read_task
 
@@ -27,6 +27,8 @@ def _secret(cases: list[Arguments]) -> list[Case]:
 
 
 class TaskFolder(Imported):
+    _ends_on_gpu = False  # the generator returns no tensor on the host, so it may draw on the GPU throughout
+
     def cases(self, size: Size) -> Suite:
         task = read_task(self.ref)
         tests, timed = sorted(task.tests, key=bulk), task.timed
@@ -35,6 +37,9 @@ class TaskFolder(Imported):
             tests = light or [{**tests[0], **self.shrunk(_params(tests[0]), "Add a small test case")}]
             timed = tests[-1:]
         timed_cases = _secret(timed)
+        if self.device.type == "cuda":
+            lightest = Case("", _params(tests[0]), seed=0)
+            self._ends_on_gpu = all(map(attrgetter("is_cuda"), trees.tensors(self.generate(lightest, 0, self.device))))
         return Suite(
             timed=timed_cases,
             published=[Case(case_name(test), _params(test), seed=test.get("seed", 0)) for test in tests],
@@ -42,10 +47,13 @@ class TaskFolder(Imported):
         )
 
     def draw(self, case: Case, seed: int, device: torch.device) -> Data:
-        generator = self.names["generate_input"]
-        if "seed" not in inspect.signature(generator).parameters:
-            return generator(**case.params)
-        return generator(**case.params, seed=seed if seed == case.seed else seed % _SEEDS)
+        """A published case is drawn as its author draws it, since the host and the GPU differ on one seed."""
+        generator, arguments = self.names["generate_input"], dict(case.params)
+        if "seed" in inspect.signature(generator).parameters:
+            arguments["seed"] = seed if seed == case.seed else seed % _SEEDS
+        if self._ends_on_gpu and case.seed is None:
+            return on_device(generator, device, **arguments)
+        return generator(**arguments)
 
     def compute(self, data: Data) -> Data:
         return self.names["ref_kernel"](data)
