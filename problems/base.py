@@ -71,7 +71,7 @@ class Problem(ABC):
     error_multiple: float = 4.0  # how many times the yardstick's error a kernel may make
     gate: float | None = None  # the speed-up over the baseline that every timed case should reach
     integer_slack: float = 0  # how far an integer output may be off, where rounding decides it
-    fills_device = False  # the reference alone needs most of a GPU's memory; known once `suite` has run
+    fills_device = False  # the judge and its runners must take turns at the GPU's memory; known after `suite`
     cu_entry: str = "custom_kernel"  # the host function of the course's CUDA form
     notes: Sequence[str] = ()  # for the user, with every verdict; known once `suite` has run
 

@@ -69,21 +69,32 @@ class Contestant:
     def report(self) -> Report:
         return self.ask("report").report or Report()
 
-    def _pack(self, stage: Stage, case: Case, expected: Expected | None, *, slack: bool) -> dict[str, Any]:
+    def _pack(
+        self, stage: Stage, case: Case, expected: Expected | None, *, slack: bool, is_tight: bool
+    ) -> dict[str, Any]:
         oracle = self._oracle
         output_bytes = oracle.output_bytes(case)
         seed, fingerprint = (expected.seed, expected.fingerprint) if expected else (secret_seed(), None)
         data = oracle.generate(case, seed, fingerprint)
         slack = slack or self._options.check == "published"  # the course's checker forgives a small over-read
         request = stage.pack(data, oracle.problem.output_arguments(data), output_bytes, slack=slack)
+        del data
+        if is_tight:
+            oracle.machine.trim()
         return request | {"parts": dict(oracle.problem.output_parts())}
 
     def observe(self, do: str, stage: Stage, case: Case, *, private: bool = False) -> Reply:
         """A call on a fresh input for a profiler's sake: neither timed nor checked."""
-        request = self._pack(stage, case, None, slack=False)
+        machine, is_tight = self._oracle.machine, self._oracle.problem.fills_device
+        if is_tight and do == "trace":
+            self._rehearse(stage, case)
+        request = self._pack(stage, case, None, slack=False, is_tight=is_tight)
         stage.reveal()
-        self._oracle.machine.flush()
-        return self.ask(do, stage, **request, private=private, lead_in=False)
+        machine.flush()
+        reply = self.ask(do, stage, **request, private=private, lead_in=False)
+        if is_tight:
+            self.ask("trim")
+        return reply
 
     def call(
         self,
@@ -95,13 +106,36 @@ class Contestant:
         audit: bool = False,
         slack: bool = False,
     ) -> Sample:
-        """One call, on `expected`'s input if that is given and else on a fresh one. The runner cannot tell which."""
+        """One call, on `expected`'s input if that is given and else on a fresh one. The runner cannot tell which.
+
+        Where memory is tight, the judge and each runner take turns at it, and give it back afterwards.
+        """
         machine = self._oracle.machine
-        request = self._pack(stage, case, expected, slack=slack)
+        is_tight = self._oracle.problem.fills_device or (audit and machine.is_nearly_full())
+        if is_tight and not audit:
+            self._rehearse(stage, case)
+        request = self._pack(stage, case, expected, slack=slack, is_tight=is_tight)
+        reply, wall_ms = self._exchange(stage, case, request, lead_in=lead_in, audit=audit)
+        if is_tight:
+            self.ask("trim")
+        structure = self._oracle.structure(case)
+        if complaint := comparison.structure_complaint(structure, reply.outputs, machine.device.type):
+            raise Wrong(f"on {describe(case)}: {complaint}", check="structure")
+        if expected:
+            self._check(stage, case, expected, reply)
+        return Sample(reply.ms, wall_ms, reply.peak_bytes, checked=expected is not None)
+
+    def _rehearse(self, stage: Stage, case: Case) -> None:
+        """A call on another input, so that the runner takes its memory again before the call that is timed."""
+        request = self._pack(stage, case, None, slack=False, is_tight=True)
+        self._exchange(stage, case, request, lead_in=True, audit=False)
+
+    def _exchange(
+        self, stage: Stage, case: Case, request: dict[str, Any], *, lead_in: bool, audit: bool
+    ) -> tuple[Reply, float]:
+        """The runner's reply, and the milliseconds from revealing the input to holding the output."""
+        machine = self._oracle.machine
         is_first = shape_key(case) not in self._shapes_met
-        is_tight = audit and (self._oracle.problem.fills_device or machine.is_nearly_full())
-        if is_tight:  # the judge and the runner take turns at the device's memory
-            machine.trim()
         machine.synchronize()
 
         started = time.perf_counter()
@@ -115,17 +149,10 @@ class Contestant:
         machine.synchronize()
         wall = time.perf_counter() - started
 
-        if is_tight:
-            self.ask("trim")
         if not self._shapes_met:
             self.compile_seconds += wall
         self._shapes_met.add(shape_key(case))
-        structure = self._oracle.structure(case)
-        if complaint := comparison.structure_complaint(structure, reply.outputs, machine.device.type):
-            raise Wrong(f"on {describe(case)}: {complaint}", check="structure")
-        if expected:
-            self._check(stage, case, expected, reply)
-        return Sample(reply.ms, wall * 1000, reply.peak_bytes, checked=expected is not None)
+        return reply, wall * 1000
 
     def _check(self, stage: Stage, case: Case, expected: Expected, reply: Reply) -> None:
         self.seeds.append(expected.seed)

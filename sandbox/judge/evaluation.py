@@ -150,7 +150,7 @@ class Evaluation:
 
     def _prepare_rivals(self) -> None:
         workspace = self._workspace
-        workspace.call_field().compile()
+        workspace.call_field().compile(workspace.stage)
         if incumbent := self._new_incumbent:
             try:
                 with workspace.machine.turns.away():
@@ -171,7 +171,10 @@ class Evaluation:
         if verdict.time_ms is not None:
             with self._phase("tracing"):
                 profile = self._trace()
-            if self._job.mode == "profile" or (certifies and not verdict.timing_verified):
+            wants_counters = self._job.mode == "profile" or (certifies and not verdict.timing_verified)
+            if wants_counters and (obstacle := tools.obstacle_to_counters(workspace, verdict)):
+                profile.note = obstacle
+            elif wants_counters:
                 with self._phase("profiling"):
                     tools.add_counters(workspace, candidate, self._profiler or tools.start_profiler(workspace), profile)
                     tools.cross_check(verdict, profile)

@@ -44,35 +44,42 @@ class Field:
         self._libraries = set(given.peers)
         self._is_compiled = self._is_finished = False
 
-    def compile(self) -> None:
-        """Load and check every member once, side by side. One that cannot run is left out, with a note."""
+    def compile(self, stage: Stage) -> None:
+        """Load and check every member once. One that cannot run is left out, with a note."""
         if self._is_compiled:
             return
         loaded = load_together(list(self.members.values()), self._oracle.machine.turns)
-        with ThreadPoolExecutor(len(self.members) if self._fleet.roomy else 1) as threads:
-            failures = dict(zip(self.members, threads.map(self._compile, list(self.members), loaded), strict=True))
-        for name, failure in failures.items():
+        names = list(self.members)
+        if self._fleet.roomy and not self._oracle.problem.fills_device:
+            with ThreadPoolExecutor(len(names)) as threads:
+                failures = list(threads.map(self._compile_aside, names, loaded))
+        else:
+            failures = [self._compile(name, failure, stage) for name, failure in zip(names, loaded, strict=True)]
+        for name, failure in zip(names, failures, strict=True):
             if failure:
                 self.notes.append(f"{name} could not run here, so nothing is compared with it: {failure[:300]}")
                 self._dismiss(name)
         self._is_compiled = True
 
-    def _compile(self, name: str, load_failure: Failure | None) -> str | None:
+    def _compile_aside(self, name: str, load_failure: Failure | None) -> str | None:
+        with contextlib.closing(Stage(self._oracle.machine.device)) as stage:
+            return self._compile(name, load_failure, stage)
+
+    def _compile(self, name: str, load_failure: Failure | None, stage: Stage) -> str | None:
         if load_failure:
             return load_failure.message
         member = self.members[name]
-        with contextlib.closing(Stage(self._oracle.machine.device)) as stage:
-            try:
-                for case in self._cases:
-                    try:
-                        member.call(stage, case, self._oracle.expected(case))
-                    except Wrong as wrong:
-                        if wrong.check == "structure":
-                            raise
-                        self.notes.append(f"{name} is timed, though it would itself be refused on {describe(case)}.")
-                report = member.report()
-            except Failure as failure:
-                return failure.message
+        try:
+            for case in self._cases:
+                try:
+                    member.call(stage, case, self._oracle.expected(case))
+                except Wrong as wrong:
+                    if wrong.check == "structure":
+                        raise
+                    self.notes.append(f"{name} is timed, though it would itself be refused on {describe(case)}.")
+            report = member.report()
+        except Failure as failure:
+            return failure.message
         if report.execution in ("interpreted", "compiled"):
             return "it needs a GPU"
         if name == BASELINE and report.language == "pytorch":

@@ -69,7 +69,8 @@ class Judge:
             raise Failure("compile_error", f"the file is longer than the limit of {MAX_SOURCE_BYTES:,} bytes")
         workspace = self._enter(job)
         # One job is often all, and spares would only slow it. A session begins with `inspect`.
-        workspace.fleet.keeps_spares = job.mode == "inspect" or self._jobs > 1
+        is_session = job.mode == "inspect" or self._jobs > 1
+        workspace.fleet.keeps_spares = is_session and not workspace.problem.fills_device
         with workspace.machine.turns.shared():
             if job.kernel is None:
                 return self._inspect(workspace, on_phase)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from problems.base import Cost
 from sandbox.isolation.view import find_tool
 from sandbox.job import Isolation
 from sandbox.judge.failure import Failure
@@ -18,6 +19,8 @@ from sandbox.judge.turns import Turns
 from sandbox.runner import driver
 from sandbox.runner.clock import DeviceClock
 from sandbox.verdict import Ceilings, Environment
+
+_COPIES = 16  # of a case's inputs and output, in stages, kept answers and runners, when none gives memory back
 
 
 def choose_device(wanted: str | None) -> str:
@@ -81,6 +84,11 @@ class Machine:
     def synchronize(self) -> None:
         if self.is_gpu:
             torch.cuda.synchronize()
+
+    def is_crowded_by(self, cost: Cost) -> bool:
+        """Whether a case is too large for every runner to keep its memory between calls."""
+        memory = self.environment.memory_bytes
+        return memory is not None and _COPIES * (cost.bytes_read + cost.bytes_written) > memory
 
     def is_nearly_full(self) -> bool:
         free, total = torch.cuda.mem_get_info() if self.is_gpu else (1, 1)

@@ -96,6 +96,16 @@ def _read(path: Path) -> bytes:
         return b""
 
 
+def obstacle_to_counters(workspace: Workspace, verdict: Verdict) -> str | None:
+    """A note, if the kernel holds so much memory that ncu would keep its copy of it on the host, for every launch."""
+    timing, memory = verdict.cases[0].timing, workspace.machine.environment.memory_bytes
+    if not (timing and timing.peak_bytes and memory) or timing.peak_bytes < memory / 2:
+        return None
+    return (
+        f"No hardware counters: the kernel holds {timing.peak_bytes / 2**30:.0f} GiB, and ncu has no room for a copy."
+    )
+
+
 def add_counters(workspace: Workspace, candidate: Contestant, runner: Runner | None, profile: Profile) -> None:
     """Put ncu's counters into `profile`. Without them it keeps its timeline, and its note says why."""
     if runner is None:

@@ -24,6 +24,7 @@ class Workspace:
         self.problem = load(ref, machine.device)
         self.suite = self.problem.suite(self.size)
         self.timed = [replace(case, seed=None) for case in self.suite.timed]
+        self.problem.fills_device |= any(machine.is_crowded_by(self.problem.cost(case)) for case in self.timed)
         self.oracle = Oracle(self.problem, machine, keeps_reference=options.check == "published")
         self.stage, self.side_stage = Stage(machine.device), Stage(machine.device)
         self.field: Field | None = None

@@ -68,8 +68,8 @@ def test_a_survey_that_fails_leaves_no_standings(rivals):
 
 
 def test_the_next_candidate_does_not_load_the_peers_again(rivals):
-    rivals.compile()
-    rivals.compile()
+    rivals.compile(None)
+    rivals.compile(None)
     assert [member.loads for member in rivals.members.values()] == [1, 1]
 
 
