@@ -1,6 +1,6 @@
 """The judge's machine, as one session sees it."""
 
-from contextlib import suppress
+import textwrap
 
 from agent.errors import UserError
 from agent.loop.resources import Resources
@@ -58,11 +58,14 @@ class Machine:
             tune_seconds=tune_seconds,
             certify=True,
         )
-        with suppress(ExecutorError):
+        try:
             verdict = self._resources.executor().run(job, on_phase)
             if verdict.status != "harness_error":
                 return verdict
-        on_phase("trying again after a fault in the harness")
+            cause = verdict.message
+        except ExecutorError as error:
+            cause = str(error)
+        on_phase(f"trying again after a fault in the harness: {textwrap.shorten(cause, 120)}")
         return self._resources.executor().run(job, on_phase)
 
     def _check_compiler(self, verdict: Verdict) -> None:

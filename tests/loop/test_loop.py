@@ -6,6 +6,7 @@ import pytest
 
 from agent.errors import UserError
 from agent.loop import launch
+from agent.loop.watcher import Watcher
 from agent.models import AuthError, Completion, ContextError, estimate_tokens
 from problems import catalog
 from sandbox.executors.base import ExecutorError
@@ -215,6 +216,15 @@ def test_a_fault_of_the_harness_is_never_the_kernels(optimize, judge, model, fau
 
     assert resume(session).steps[1].status == "ok"
     assert len(model.prompts) == 1
+
+
+@pytest.mark.parametrize("fault", [ExecutorError("no memory"), failed_verdict("harness_error", "no memory")])
+def test_a_fault_that_a_second_try_mends_is_named(optimize, judge, fault):
+    session, watcher, phases = optimize(budget=0), Watcher(), []
+    watcher.phase = lambda session, step, phase: phases.append(phase)
+    judge.faults = [fault]
+    assert launch.resume(session.path, {"budget": 1}, launch.Answers(), watcher).steps[1].status == "ok"
+    assert "trying again after a fault in the harness: no memory" in phases
 
 
 def test_nothing_is_paid_for_when_the_start_fails(optimize, judge, model, tmp_path):
