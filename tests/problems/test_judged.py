@@ -23,6 +23,7 @@ def custom_kernel(data):
 """
 DRAWN_ON_THE_HOST = """
 def generate_input(rows, width, seed):
+    {}
     return torch.randn(rows, width).cuda(), 2.0
 """
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -157,14 +158,15 @@ def test_a_file_may_let_its_integers_differ_and_nothing_else(judge, write, chang
 
 
 @pytest.mark.gpu
-def test_a_folder_s_secret_inputs_are_drawn_on_the_gpu_and_its_published_ones_as_written(fixtures):
+@pytest.mark.parametrize(("seeding", "published_on"), [("torch.manual_seed(seed)", "cpu"), ("", "cuda")])
+def test_a_folder_s_inputs_are_drawn_on_the_gpu_unless_a_published_seed_names_them(fixtures, seeding, published_on):
     folder = fixtures / PATHS["cs149"]
     with (folder / "reference.py").open("a") as file:
-        file.write(DRAWN_ON_THE_HOST)
+        file.write(DRAWN_ON_THE_HOST.format(seeding))
     device = torch.device("cuda")
     problem = load(catalog.resolve(str(folder)).ref, device)
     suite = problem.suite("full")
-    for case, source in ((suite.published[0], "cpu"), (suite.timed[0], "cuda")):
+    for case, source in ((suite.published[0], published_on), (suite.timed[0], "cuda")):
         drawn = trees.tensors(problem.generate(case, 5, device))[0]
         torch.manual_seed(5)
         assert drawn.equal(torch.randn(drawn.shape, device=source).cuda())

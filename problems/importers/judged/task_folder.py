@@ -1,14 +1,15 @@
 """A GPU MODE or CS149 problem folder."""
 
+import contextlib
 import inspect
 import itertools
 import math
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 
 import torch
 
 from problems.base import Case, Data, Size, Suite, Tolerance
-from problems.importers.judged import trees
+from problems.importers.judged import modes, trees
 from problems.importers.judged.imported import Imported, case_name, on_device
 from problems.importers.judged.shrinking import SMALL, Params, bulk
 from problems.importers.task_folder import Arguments, read_task
@@ -28,6 +29,7 @@ def _secret(cases: list[Arguments]) -> list[Case]:
 
 class TaskFolder(Imported):
     _ends_on_gpu = False  # the generator returns no tensor on the host, so it may draw on the GPU throughout
+    _repeats = True  # its own seed decides all its values, so a published case must be drawn where it says
 
     def cases(self, size: Size) -> Suite:
         task = read_task(self.ref)
@@ -38,20 +40,26 @@ class TaskFolder(Imported):
             timed = tests[-1:]
         timed_cases = _secret(timed)
         if self.device.type == "cuda":
-            lightest = Case("", _params(tests[0]), seed=0)
-            self._ends_on_gpu = all(map(attrgetter("is_cuda"), trees.tensors(self.generate(lightest, 0, self.device))))
+            self._watch_generator(Case("", _params(tests[0])))
         return Suite(
             timed=timed_cases,
             published=[Case(case_name(test), _params(test), seed=test.get("seed", 0)) for test in tests],
             shapes=[case for case in _secret(tests) if case not in timed_cases][:_MOST_SHAPES],
         )
 
+    def _watch_generator(self, case: Case) -> None:
+        """Find where values may be drawn. On the host, a large input takes many seconds."""
+        with modes.Blanks():  # two global seeds, for which the generator is passed the same one
+            first, second = (self.generate(case, seed, self.device) for seed in (1, 1 + _SEEDS))
+        with contextlib.suppress(RuntimeError):  # packed or sparse values, which cannot be compared
+            self._repeats = trees.distance(first, second) == 0
+        self._ends_on_gpu = all(tensor.is_cuda for tensor in trees.tensors(first))
+
     def draw(self, case: Case, seed: int, device: torch.device) -> Data:
-        """A published case is drawn as its author draws it, since the host and the GPU differ on one seed."""
         generator, arguments = self.names["generate_input"], dict(case.params)
         if "seed" in inspect.signature(generator).parameters:
             arguments["seed"] = seed if seed == case.seed else seed % _SEEDS
-        if self._ends_on_gpu and case.seed is None:
+        if self._ends_on_gpu and (case.seed is None or not self._repeats):
             return on_device(generator, device, **arguments)
         return generator(**arguments)
 
