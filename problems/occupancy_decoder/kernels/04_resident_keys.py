@@ -1,6 +1,6 @@
 """The folded decoder in four launches, with a head's keys in shared memory and a softmax that can skip its maximum.
 
-Layout: q and the attention's output y are [12 heads, padded, 64], where `padded` rounds up the M = batch * Q queries.
+Layout: the attention's output y overwrites q, of [12 heads, padded, 64]. `padded` rounds up the M = batch * Q queries.
 The three CUDA kernels are persistent: TMA fills rings in shared memory, and a warpgroup multiplies 64 queries by wgmma.
 - `prepare` (Triton) does all the work on weights and latents: K, V, the folded layer and the tail's quadratic form.
 - `query_kernel` makes the hidden layer in registers, a step ahead of the product with the folded layer.
@@ -989,7 +989,7 @@ def custom_kernel(data: Any) -> torch.Tensor:
     lib.run_query(
         queries, w["query_in_in_layer_weight"], w["query_in_in_layer_bias"], folded, folded_bias, q, M, padded, sms
     )
-    y = halves(12, padded, 64)
+    y = q  # a block has read a tile of queries before it writes their outputs
     if resident:
         lib.run_attend(q, k, v, norms, y, batch, Q, padded, sms)
     else:
