@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from agent.errors import UserError
 from agent.export import course_api
+from agent.loop.starts import rests_on_ladder_now
 from agent.worklog import Session, Step
 from problems.catalog import export_footer
 from problems.spec import ProblemSpec, Source
@@ -58,7 +59,7 @@ def _standing(session: Session, step: Step) -> list[str]:
         found.append(f"Step {step.index} was checked on a CPU, and has not run on a GPU.")
     if step.status == "ok" and step.verdict and step.verdict.check == "published":
         found.append(f"Step {step.index} was held only to the published tolerance (--check published).")
-    if step.rests_on_ladder and session.problem.leaderboard:
+    if session.problem.leaderboard and rests_on_ladder_now(session.problem, step):
         found.append("This kernel rests on those that ship with Warplog. It is a demonstration: do not hand it in.")
     return found
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from agent.errors import UserError
-from agent.export import export_source
+from agent.export import export_source, export_step
+from agent.worklog import read_session
 from problems.catalog import builtin_names, ladder, resolve
 from problems.spec import ProblemRef, Source
 from tests.loop.sessions import SessionBuilder
@@ -125,3 +126,9 @@ def test_an_exported_cuda_kernel_runs_with_nothing_of_ours(tmp_path):
     (tmp_path / "submission.py").write_text(exported(FAST).text)
     check = "import torch, submission; x = torch.rand(99).cuda(); assert submission.custom_kernel(x).equal(2 * x)"
     subprocess.run([sys.executable, "-E", "-c", check], cwd=tmp_path, check=True)
+
+
+def test_a_recorded_kernel_that_has_since_joined_the_ladder_is_no_hand_in():
+    session = read_session(Path(__file__).parents[2] / "logs/h100-rk4")
+    assert not session.steps[1].rests_on_ladder
+    assert "do not hand it in" in export_step(session, session.steps[1]).warnings[0]
