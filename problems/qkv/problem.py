@@ -24,10 +24,11 @@ class Qkv(Builtin):
 
     def suite(self, size: Size) -> Suite:
         counts = (33, 17, 2048) if size == "full" else (33, 17)
+        ragged = (2, 131, 1001) if size == "full" else (2, 131)  # a kernel for many rows has a last tile of its own
         return Suite(
             timed=[Case(f"T={count}", {"T": count}) for count in counts],
             published=[Case(f"published, T={count}", {"T": count}, seed=count) for count in counts],
-            shapes=[Case(f"T={count}", {"T": count}) for count in (2, 131)],
+            shapes=[Case(f"T={count}", {"T": count}) for count in ragged],
             families=[_RESCALED],
         )
 
