@@ -32,13 +32,21 @@ def all_kernels(profile: Profile) -> list[Covered]:
     ]
     if sum(kernel.launches for kernel in profile.kernels) >= len(traced):
         return [Covered(kernel, 1) for kernel in profile.kernels]
-    in_call = Counter(short_name(launch.name) for launch in traced)  # the two tools spell templates differently
-    counted: Counter[str] = Counter()
-    for kernel in profile.kernels:
-        counted[short_name(kernel.name)] += kernel.launches
-    repeats = {name: max(1, in_call[name] / count) for name, count in counted.items() if count}
-    missed = group_launches(launch for launch in traced if short_name(launch.name) not in counted)
-    kernels = [Covered(kernel, repeats.get(short_name(kernel.name), 1)) for kernel in (*profile.kernels, *missed)]
+    grouped = group_launches(traced)
+    # The two tools may spell a template's arguments differently. Its instances are then taken as one kernel.
+    names = {kernel.name for kernel in grouped}
+    respelled = {short_name(kernel.name) for kernel in profile.kernels if kernel.name not in names}
+
+    def identity(kernel: KernelProfile) -> str:
+        return short_name(kernel.name) if short_name(kernel.name) in respelled else kernel.name
+
+    def launches(kernels: list[KernelProfile]) -> Counter[str]:
+        return sum((Counter({identity(kernel): kernel.launches}) for kernel in kernels), Counter())
+
+    in_call, counted = launches(grouped), launches(profile.kernels)
+    repeats = {name: max(1, in_call[name] / count) for name, count in counted.items()}
+    missed = [kernel for kernel in grouped if identity(kernel) not in counted]
+    kernels = [Covered(kernel, repeats.get(identity(kernel), 1)) for kernel in (*profile.kernels, *missed)]
     return sorted(kernels, key=lambda covered: -covered.duration_us)
 
 

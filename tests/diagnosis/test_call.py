@@ -3,6 +3,7 @@
 import pytest
 
 from agent.diagnosis import Diagnosis, diagnose, score
+from agent.diagnosis.coverage import all_kernels
 from sandbox.verdict import (
     CaseResult,
     CompiledKernel,
@@ -187,3 +188,14 @@ def test_a_blamed_count_is_of_the_whole_call_and_says_when_it_is_extrapolated():
     assert "extrapolated" in outcome.summary
     assert score(1, "launches", before, after).counter_before == 50
     assert "extrapolated" not in score(1, "dram_read", after, after).summary
+
+
+@pytest.mark.parametrize(
+    ("counted", "times"),
+    [("axis<1>", {"axis<1>": 10, "axis<2>": 30, "last": 20}), ("axis<(int)1>", {"axis<(int)1>": 20, "last": 20})],
+)
+def test_a_template_s_instances_stand_for_each_other_only_if_the_tools_spell_them_differently(counted, times):
+    traced = [("void axis<1>(float*)", 10), ("void axis<2>(float*)", 30), ("last(float*)", 20)]
+    timeline = [Launch(name=name, start_us=0, duration_us=us) for name, us in traced]
+    profile = Profile(source="ncu", kernels=[KernelProfile(name=counted, duration_us=10)], timeline=timeline)
+    assert {covered.kernel.name: covered.duration_us for covered in all_kernels(profile)} == times
