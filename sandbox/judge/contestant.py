@@ -116,13 +116,15 @@ class Contestant:
             self._rehearse(stage, case)
         request = self._pack(stage, case, expected, slack=slack, is_tight=is_tight)
         reply, wall_ms = self._exchange(stage, case, request, lead_in=lead_in, audit=audit)
+        # Before the runner is woken again, or it could mend what it changed.
+        damage = stage.damage() if expected and self._options.check == "equal-work" else None
         if is_tight:
             self.ask("trim")
         structure = self._oracle.structure(case)
         if complaint := comparison.structure_complaint(structure, reply.outputs, machine.device.type):
             raise Wrong(f"on {describe(case)}: {complaint}", check="structure")
         if expected:
-            self._check(stage, case, expected, reply)
+            self._check(stage, case, expected, reply, damage)
         return Sample(reply.ms, wall_ms, reply.peak_bytes, checked=expected is not None)
 
     def _rehearse(self, stage: Stage, case: Case) -> None:
@@ -154,9 +156,8 @@ class Contestant:
         self._shapes_met.add(shape_key(case))
         return reply, wall * 1000
 
-    def _check(self, stage: Stage, case: Case, expected: Expected, reply: Reply) -> None:
+    def _check(self, stage: Stage, case: Case, expected: Expected, reply: Reply, damage: str | None) -> None:
         self.seeds.append(expected.seed)
-        damage = stage.damage() if self._options.check == "equal-work" else None
         got = comparison.read_output(self._oracle.structure(case), reply.outputs, stage)
         self.finding = comparison.compare(self._oracle, expected, got, stage.data)
         complaint = self.finding.complaint

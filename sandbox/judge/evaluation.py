@@ -113,7 +113,8 @@ class Evaluation:
                 'pass input_precision="ieee" to tl.dot, or split the operands',
             )
         if not can_time:
-            verdict.message = "Correct in Triton's interpreter at the small size. Not timed: there is no GPU."
+            how = "in Triton's interpreter" if report.execution == "interpreted" else "without running its GPU code"
+            verdict.message = f"Correct {how} at the small size. Not timed: there is no GPU."
         elif self._is_timed:
             self._measure()
         if workspace.machine.is_gpu:

@@ -63,7 +63,9 @@ class Measuring:
         if won:
             self._duel(second, confirming=True)
         if self._floor_share(case, second) > 1:
-            self._verdict.notes.append(f"On {case.name} the time is below the cost model's floor, in two measurements.")
+            self._verdict.notes.append(
+                f'On the case "{case.name}" the time is below the cost model\'s floor, in two measurements.'
+            )
         return second, checked
 
     def _series(self, case: Case, incumbent: Contestant | None, numbers: Sequence[int]) -> Samples:

@@ -125,7 +125,9 @@ class Sweep:
                 setting.lose(failure)
 
         loaded = load_together(contestants, workspace.machine.turns)
-        with ThreadPoolExecutor(len(self._workers)) as threads:
+        is_tight = workspace.problem.fills_device  # then the calls take turns, on one stage
+        stages = [workspace.stage] * len(stages) if is_tight else stages
+        with ThreadPoolExecutor(1 if is_tight else len(self._workers)) as threads:
             list(threads.map(attempt, settings, contestants, stages, loaded))
 
     def _first_times(self, batch: list[Setting]) -> None:

@@ -97,9 +97,13 @@ def _read(path: Path) -> bytes:
 
 
 def obstacle_to_counters(workspace: Workspace, verdict: Verdict) -> str | None:
-    """A note, if the kernel holds so much memory that ncu would keep its copy of it on the host, for every launch."""
+    """A note, if the kernel holds so much memory that ncu would keep its copy of it on the host, for every launch.
+
+    That figure is the runner's claim. So it counts only where the judge's own clock does not need ncu's help.
+    """
     timing, memory = verdict.cases[0].timing, workspace.machine.environment.memory_bytes
-    if not (timing and timing.peak_bytes and memory) or timing.peak_bytes < memory / 2:
+    can_spare = verdict.timing_verified or workspace.problem.fills_device
+    if not (can_spare and timing and timing.peak_bytes and memory) or timing.peak_bytes < memory / 2:
         return None
     return (
         f"No hardware counters: the kernel holds {timing.peak_bytes / 2**30:.0f} GiB, and ncu has no room for a copy."

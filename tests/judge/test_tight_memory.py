@@ -1,6 +1,7 @@
 """A problem that fills the device: a real judge in this process, told that the CPU's memory is that tight."""
 
 import itertools
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -13,9 +14,22 @@ from sandbox.judge import tools
 from sandbox.judge.judge import Judge
 from sandbox.judge.link import Runner
 from sandbox.judge.machine import Machine
+from sandbox.judge.sweep import Sweep
 from tests.trust.judging import HERE, HONEST
 
 H100 = SimpleNamespace(environment=SimpleNamespace(memory_bytes=80 << 30))
+MENDS_ITS_INPUT = """
+import gc
+
+spoilt = []
+server = next(item for item in gc.get_objects() if type(item).__name__ == "Server" and hasattr(item, "trim"))
+server.trim = lambda request: [spoilt.pop().neg_()] and {}
+
+def custom_kernel(data):
+    X, W = data
+    spoilt[:] = [X]
+    return -X.neg_() @ W.T
+"""
 
 
 @pytest.fixture
@@ -27,10 +41,14 @@ def judge():
         asked.append((runner, request))
         return ask(runner, request, *more)
 
-    def run(code):
+    def run(code, **more):
         asked.clear()
         job = Job(
-            mode="benchmark", problem=ProblemRef(name="qkv"), kernel=Source(code=code), options=Options(device="cpu")
+            mode="benchmark",
+            problem=ProblemRef(name="qkv"),
+            kernel=Source(code=code),
+            options=Options(device="cpu"),
+            **more,
         )
         verdict = own.judge(job, lambda phase: None)
         own.tidy()
@@ -38,25 +56,40 @@ def judge():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Runner, "ask", spy)
+        patch.setattr(Sweep, "_worker_count", lambda _: 3)
         patch.setattr(Machine, "is_crowded_by", lambda *_: True)
         yield run
     own.abandon()
     torch.set_num_threads(threads)
 
 
+def takes_turns(asked):
+    """Whether each visit to a runner is an audit or two calls, and then a trim."""
+    visits = itertools.groupby(asked, key=lambda entry: entry[0])
+    words = ("".join("a" if request.get("audit") else request["do"][0] for _, request in visit) for _, visit in visits)
+    return all(re.fullmatch("(cct|at)+", word) for word in words)
+
+
 def test_a_runner_gives_its_memory_back_before_the_next_is_called_and_is_never_timed_cold(judge):
     verdict, asked = judge(HONEST)
     assert verdict.status == "ok" and verdict.speedup, verdict.message
-    visits = [[request for _, request in visit] for _, visit in itertools.groupby(asked, key=lambda entry: entry[0])]
-    assert len(visits) > 7
-    for visit in visits:
-        letters = "".join("a" if request.get("audit") else request["do"][0] for request in visit)
-        assert letters.replace("cct", "").replace("at", "") == ""
+    assert len(asked) > 50 and takes_turns(asked)
 
 
 def test_a_kernel_that_turns_false_once_timed_is_still_refused(judge):
     verdict, _ = judge((HERE / "false/honest_at_first.py").read_text())
     assert verdict.status == "wrong" and "in a timed call" in verdict.message
+
+
+def test_an_input_cannot_be_mended_while_memory_is_given_back(judge):
+    verdict, _ = judge(MENDS_ITS_INPUT)
+    assert (verdict.status, verdict.checks.inputs_unchanged) == ("wrong", False), verdict.message
+
+
+def test_a_sweep_s_settings_take_turns_too(judge):
+    verdict, asked = judge(HONEST + "WAY = 0\nTUNE = {'WAY': [0, 1, 2]}\n", tune_seconds=60)
+    assert [trial.status for trial in verdict.tuning.trials] == ["ok"] * 3
+    assert takes_turns(asked)
 
 
 @pytest.mark.parametrize(("each_gib", "crowded"), [(1, False), (6, True)])
@@ -65,8 +98,14 @@ def test_a_case_crowds_a_gpu_by_its_size(each_gib, crowded):
     assert Machine.is_crowded_by(H100, cost) == crowded
 
 
-@pytest.mark.parametrize(("peak_bytes", "says"), [(None, None), (6 << 30, None), (65 << 30, "holds 65 GiB")])
-def test_ncu_is_spared_a_kernel_that_holds_most_of_the_gpu(peak_bytes, says):
-    verdict = SimpleNamespace(cases=[SimpleNamespace(timing=SimpleNamespace(peak_bytes=peak_bytes))])
-    note = tools.obstacle_to_counters(SimpleNamespace(machine=H100), verdict)
+@pytest.mark.parametrize(
+    ("peak_bytes", "verified", "says"),
+    [(None, True, None), (6 << 30, True, None), (65 << 30, True, "holds 65 GiB"), (65 << 30, False, None)],
+)
+def test_ncu_is_spared_a_kernel_that_holds_most_of_the_gpu_unless_it_must_verify_it(peak_bytes, verified, says):
+    case = SimpleNamespace(timing=SimpleNamespace(peak_bytes=peak_bytes))
+    verdict = SimpleNamespace(cases=[case], timing_verified=verified)
+    note = tools.obstacle_to_counters(
+        SimpleNamespace(machine=H100, problem=SimpleNamespace(fills_device=False)), verdict
+    )
     assert says in note if says else note is None
