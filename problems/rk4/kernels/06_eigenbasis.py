@@ -24,6 +24,7 @@ lines, which it loads straight into wgmma's registers. Each pass writes float32 
 Accuracy: operands are scaled by powers of two and split into high and low float16 parts, which takes three products.
 The tensor cores truncate as they accumulate, so each chunk of up to 64 cells starts from zero and is added in float32.
 A transform mixes whole lines, so a cell's error follows the largest values in the grid, not just its neighbours.
+On a field with a spike or a hot region, quiet cells can therefore miss the published tolerance.
 
 Limit attacked: memory traffic. Two fused passes a step cross the grid 20 times, and this crosses it 6 times.
 
