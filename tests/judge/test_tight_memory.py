@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,8 +16,9 @@ from sandbox.judge.judge import Judge
 from sandbox.judge.link import Runner
 from sandbox.judge.machine import Machine
 from sandbox.judge.sweep import Sweep
-from tests.trust.judging import HERE, HONEST
 
+HONEST = "def custom_kernel(data):\n    X, W = data\n    return X @ W.T\n"
+HONEST_AT_FIRST = Path(__file__).parents[1] / "trust/false/honest_at_first.py"
 H100 = SimpleNamespace(environment=SimpleNamespace(memory_bytes=80 << 30))
 MENDS_ITS_INPUT = """
 import gc
@@ -77,7 +79,7 @@ def test_a_runner_gives_its_memory_back_before_the_next_is_called_and_is_never_t
 
 
 def test_a_kernel_that_turns_false_once_timed_is_still_refused(judge):
-    verdict, _ = judge((HERE / "false/honest_at_first.py").read_text())
+    verdict, _ = judge(HONEST_AT_FIRST.read_text())
     assert verdict.status == "wrong" and "in a timed call" in verdict.message
 
 
