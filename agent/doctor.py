@@ -1,6 +1,8 @@
 """What this machine can do, and the remedy for each thing that it cannot."""
 
+import importlib.util
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Iterator
@@ -47,7 +49,7 @@ def examine(settings: Settings) -> list[Item]:
     if environment := verdict.environment:
         items += [_gpu(environment, is_local), *_tools(environment, is_local)]
     if is_local:
-        items.append(_isolation())
+        items += [*_missing_bytecode(), _isolation()]
     elif environment:
         items.append(Item("isolation", str(environment.isolation)))
     return [*items, *_models(settings)]
@@ -91,6 +93,15 @@ def _counters_are_restricted() -> bool:
         return "RmProfilingAdminOnly: 1" in Path("/proc/driver/nvidia/params").read_text() and os.geteuid() != 0
     except OSError:
         return False
+
+
+def _missing_bytecode() -> Iterator[Item]:
+    """uv and many container images install none, and a runner cannot write it. Only runners import the compiler."""
+    if (torch := importlib.util.find_spec("torch")) and torch.origin:
+        folder = Path(torch.origin).parent
+        if not any((folder / "_inductor" / "__pycache__").glob("compile_fx.*.pyc")):
+            command = shlex.join([sys.executable, "-m", "compileall", "-q", "-j0", str(folder.parent)])
+            yield Item("bytecode", "none for torch", f"Every kernel's process starts seconds later. Run: {command}")
 
 
 def _isolation() -> Item:

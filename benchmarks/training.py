@@ -2,6 +2,8 @@
 
     python benchmarks/training.py ADD_RMS_NORM.py LINEAR_CROSS_ENTROPY.py
 
+Rounding sets any two curves apart by chance, so the training is repeated with several seeds.
+
 The files are exports of the two problems in examples/. Each is also put through opcheck, `fullgraph=True` and the
 capture of a CUDA graph, forward and backward. WARPLOG_STRICT is set, so a shape that was not checked is an error. It
 needs transformers, and for Liger's curve a GPU and liger-kernel. It prints a JSON summary last.
@@ -36,9 +38,9 @@ def imported(path: Path, name: str) -> Any:
     return module
 
 
-def batches(given: argparse.Namespace) -> list[torch.Tensor]:
+def batches(given: argparse.Namespace, seed: int) -> list[torch.Tensor]:
     """Text from a fixed Markov chain, in which each token has four successors of unequal chance."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     successors = torch.randint(given.vocabulary, (given.vocabulary, 4), generator=generator)
     rows, chances = given.steps * given.batch, torch.tensor([0.7, 0.15, 0.1, 0.05])
     columns = [torch.randint(given.vocabulary, (rows,), generator=generator)]
@@ -47,7 +49,7 @@ def batches(given: argparse.Namespace) -> list[torch.Tensor]:
     return list(torch.stack(columns, 1).to(given.device).split(given.batch))
 
 
-def llama(given: argparse.Namespace) -> Any:
+def llama(given: argparse.Namespace, seed: int) -> Any:
     transformers = importlib.import_module("transformers")
     config = transformers.LlamaConfig(
         vocab_size=given.vocabulary,
@@ -59,7 +61,7 @@ def llama(given: argparse.Namespace) -> Any:
         use_cache=False,
         attn_implementation="sdpa",
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     return transformers.LlamaForCausalLM(config).to(given.device, torch.bfloat16)
 
 
@@ -110,16 +112,20 @@ def curves(given: argparse.Namespace, norm: Any, head: Any) -> dict[str, Any]:
     else:
         print("Liger is left out: it needs a GPU and liger-kernel")
     losses["exports"] = loss_with(norm.add_rms_norm, head.linear_cross_entropy)
-    model, data = llama(given), batches(given)
+    runs: dict[str, list[list[float]]] = {name: [] for name in losses}
+    for seed in range(given.seeds):
+        model, data = llama(given, seed), batches(given, seed)
+        for name, loss in losses.items():
+            runs[name].append(loss_curve(copy.deepcopy(model), loss, data))
     found: dict[str, Any] = {}
-    for name, loss in losses.items():
-        curve = loss_curve(copy.deepcopy(model), loss, data)
-        found[name] = {"curve": curve}
-        gaps = (torch.tensor(curve) - torch.tensor(found["original"]["curve"])).abs()
-        found[name] |= {"mean_distance": gaps.mean().item(), "largest_distance": gaps.max().item()}
+    for name, run in runs.items():
+        gaps = (torch.tensor(run) - torch.tensor(runs["original"])).abs()
+        by_seed = gaps.mean(dim=1)
+        found[name] = {"curve": run[0], "mean_distance": gaps.mean().item(), "largest_distance": gaps.max().item()}
+        found[name]["mean_distance_by_seed"] = by_seed.tolist()
         print(
-            f"{name:9} loss {curve[0]:.4f} -> {curve[-1]:.4f}; distance from the original's curve: "
-            f"mean {gaps.mean():.5f}, largest {gaps.max():.5f}",
+            f"{name:9} loss {run[0][0]:.4f} -> {run[0][-1]:.4f}; distance from the original's curve: "
+            f"mean {gaps.mean():.5f} ({by_seed.min():.5f} to {by_seed.max():.5f} by seed), largest {gaps.max():.5f}",
             flush=True,
         )
     return found
@@ -186,7 +192,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("add_rms_norm", type=Path)
     parser.add_argument("linear_cross_entropy", type=Path)
-    sizes = {"steps": 50, "tokens": 2048, "batch": 8, "width": 512, "layers": 4, "vocabulary": 4096}
+    sizes = {"steps": 50, "tokens": 2048, "batch": 8, "width": 512, "layers": 4, "vocabulary": 4096, "seeds": 8}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")

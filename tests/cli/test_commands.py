@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -130,6 +131,22 @@ def test_doctor_gives_remedies_and_shows_no_key(agent, judge, monkeypatch):
     assert "CUDA toolkit" in items["nvcc"]["remedy"]
     assert items["triton"]["ok"] and items["keys"]["ok"]
     assert "sk-not" not in out
+
+
+def test_doctor_says_how_to_compile_a_torch_that_has_no_bytecode(agent, judge, monkeypatch, tmp_path):
+    def remedies():
+        return [
+            item["remedy"] for item in json.loads(agent("doctor", "--json")[1])["items"] if item["name"] == "bytecode"
+        ]
+
+    (compiler := tmp_path / "my packages" / "torch" / "_inductor").mkdir(parents=True)
+    (compiler / "compile_fx.py").touch()
+    monkeypatch.setattr(
+        "importlib.util.find_spec", lambda name: SimpleNamespace(origin=compiler.with_name("__init__.py"))
+    )
+    (remedy,) = remedies()
+    subprocess.run(remedy.partition("Run: ")[2], shell=True, check=True)
+    assert not remedies()
 
 
 def test_doctor_reports_a_judge_that_does_not_start(agent, judge):
