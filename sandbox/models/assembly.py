@@ -141,7 +141,8 @@ class Assembler:
         if self._compiles:
             self._on_phase(f"compiling the model with {subject}")
             at_once = self._pool.has_capacity
-            self._each([*rivals, *timed], lambda runner: runner.order("compile", compiles=True), at_once=at_once)
+            with machine.gpu_lock.released():  # other judges may time meanwhile
+                self._each([*rivals, *timed], lambda runner: runner.order("compile", compiles=True), at_once=at_once)
             self._each([*rivals, *timed], lambda runner: runner.warm("torch.compile"))  # in turns, as this autotunes
         if machine.is_gpu and not file.training and not self._is_heavy:
             self._each([*rivals, *timed], lambda runner: runner.warm(_GRAPHS))
