@@ -26,7 +26,7 @@ def checked(verdict: Verdict | None) -> dict[str, Any]:
         "architecture": (verdict.environment and verdict.environment.arch) or ("an unknown GPU" if on_gpu else "cpu"),
         "interpreted": verdict.execution == "interpreted",
         "sizes_vary": verdict.size == "full",
-        "unchecked": "the log does not say which shapes were checked",
+        "unchecked": "" if verdict.checked_calls else "the log does not say which shapes were checked",
     }
     slower = _slower(verdict) if on_gpu else []
     for call in verdict.checked_calls:

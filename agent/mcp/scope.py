@@ -70,7 +70,7 @@ class Scope:
                 "when starting this server. Start a new session, or ask the user to name that problem"
             )
         shown = (step for step in session.steps if step.author != "starter" and not step.client)
-        is_recorded = known.ref.kind == "builtin" and session.name == f"h100-{known.ref.name}"  # as in a clone's logs/
+        is_recorded = known.ref.kind == "builtin" and session.name.startswith("h100-")  # as in a clone's logs/
         has_ladder = any(starts.rests_on_ladder_now(known, step) for step in shown)
         if is_recorded or (has_ladder and not prompting.may_see_ladder(session)):
             raise UserError(

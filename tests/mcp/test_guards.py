@@ -124,11 +124,12 @@ def test_exports_cannot_land_among_code_that_runs_unconfined(own, output):
         Scope(["double.py"], None, Path("logs"), output)
 
 
-def test_the_recorded_sessions_of_a_clone_do_not_open(judge):
-    shutil.copytree(ROOT / "logs/h100-histogram", "logs/h100-histogram")
+@pytest.mark.parametrize("name", ["h100-histogram", "h100-histogram-mcp"])
+def test_the_recorded_sessions_of_a_clone_do_not_open(judge, name):
+    shutil.copytree(ROOT / "logs" / name, f"logs/{name}")
     with in_process() as call:
-        assert "h100-histogram" not in call("list_problems")
-        assert "ship with Warplog" in call.refused("open_session", session="h100-histogram")
+        assert name not in call("list_problems")
+        assert "ship with Warplog" in call.refused("open_session", session=name)
 
 
 def test_a_sessions_memory_limit_holds_under_a_server_that_has_none(judge, optimize, own):

@@ -74,7 +74,7 @@ def test_terabytes_have_a_unit():
 
 
 def test_the_shipped_sessions_make_one_hand_in():
-    shipped = sorted(LOGS.glob("h100-*"))
+    shipped = sorted(events.parent for events in LOGS.glob("h100-*/events.jsonl"))
     doc = document(*shipped)
     said = words(doc)
     assert f"Part 1 ({len(shipped)})" in [block.short for block in doc.blocks if isinstance(block, Heading)]

@@ -1,314 +1,441 @@
-"""Fused residual add + RMS norm, forward and backward. Limit: DRAM traffic (8 passes over rows x width).
+"""Fused residual add + RMS norm, forward and backward.
 
-Forward: one block a row, held in registers.
-Backward: persistent blocks take rows in reverse order (L2 hits on `total`) from a shared counter, through a
-ring of bulk TMA copies. A thread owns 8 columns and sums dw in float32. dx overwrites the upstream gradient.
-A small third kernel adds the dw partials.
+Limit attacked: DRAM traffic (1 GiB at the timed shape, each tensor once per pass).
+Forward: one block per row, 16-byte vectors; saves only total (an output) and rstd.
+Backward: persistent blocks walk the rows in reverse (the tail of total is still in L2).
+A thread owns 8 columns, prefetches the next tile into registers, and keeps its part of
+the weight gradient in float32. A small third kernel sums the per-block partials.
 """
 
 import torch
 from warplog_cuda import build
 
-FV = 2  # 16-byte vectors a thread in the forward pass
-FH = 2  # forward streaming hints: 0 none, 1 everywhere, 2 on the last rows only
-BH = 0  # backward loads: 0 normal, 1 evict-first
-STAGES = 4
-TUNE = {"FV": [1, 2], "FH": [0, 1, 2], "BH": [0, 1], "STAGES": [2, 4]}
+L2MODE = 1
+DYNAMIC_TILES = 1
+BWD_ROWS = 2
+FWD_VECS = 2
+TUNE = {"L2MODE": [0, 1, 2, 3], "DYNAMIC_TILES": [0, 1], "BWD_ROWS": [1, 2], "FWD_VECS": [1, 2]}
+
+BWD_PER_SM = 2 if BWD_ROWS == 1 else 1
 
 SOURCE = r"""
 #include <cuda_bf16.h>
 
-#define DEV static __device__ __forceinline__
+// Cache policies: 0 normal, 1 evict first, 2 evict last.
+constexpr int POL_IN = (L2MODE == 1 || L2MODE == 2) ? 1 : 0;
+constexpr int POL_OUT = (L2MODE == 1) ? 1 : 0;
+constexpr int POL_TOTAL = (L2MODE != 0) ? 1 : 0;
 
-DEV uint64_t pol_first() {
-    uint64_t p;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(p));
+__device__ unsigned int tile_counter = 0;
+
+template <int P>
+__device__ __forceinline__ unsigned long long make_policy() {
+    unsigned long long p;
+    if constexpr (P == 1) {
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(p));
+    } else {
+        asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(p));
+    }
     return p;
 }
-DEV uint4 ld_hint(const uint4* p, uint64_t pol) {
+
+template <int P>
+__device__ __forceinline__ uint4 load16(const uint4* a) {
     uint4 v;
-    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p), "l"(pol));
+    if constexpr (P == 0) {
+        asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(a) : "memory");
+    } else {
+        unsigned long long p = make_policy<P>();
+        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(a), "l"(p) : "memory");
+    }
     return v;
 }
-DEV void st_hint(uint4* p, uint4 v, uint64_t pol) {
-    asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1,%2,%3,%4}, %5;"
-                 :: "l"(p), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(pol) : "memory");
+
+__device__ __forceinline__ uint4 load16_cached(const uint4* a) {
+    uint4 v;
+    asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(a) : "memory");
+    return v;
 }
-DEV void unpack8(uint4 v, float (&f)[8]) {
+
+__device__ __forceinline__ float load_float(const float* a) {
+    float v;
+    asm volatile("ld.global.f32 %0, [%1];" : "=f"(v) : "l"(a) : "memory");
+    return v;
+}
+
+template <int P>
+__device__ __forceinline__ void store16(uint4* a, const uint4 v) {
+    if constexpr (P == 0) {
+        asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};"
+                     :: "l"(a), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+    } else {
+        unsigned long long p = make_policy<P>();
+        asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1,%2,%3,%4}, %5;"
+                     :: "l"(a), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(p) : "memory");
+    }
+}
+
+__device__ __forceinline__ void dep_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ __forceinline__ void dep_launch() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+__device__ __forceinline__ void unpack8(const uint4 v, float (&f)[8]) {
     f[0] = __uint_as_float(v.x << 16); f[1] = __uint_as_float(v.x & 0xffff0000u);
     f[2] = __uint_as_float(v.y << 16); f[3] = __uint_as_float(v.y & 0xffff0000u);
     f[4] = __uint_as_float(v.z << 16); f[5] = __uint_as_float(v.z & 0xffff0000u);
     f[6] = __uint_as_float(v.w << 16); f[7] = __uint_as_float(v.w & 0xffff0000u);
 }
-DEV uint32_t pack2(float lo, float hi) {
-    uint32_t r;
+
+__device__ __forceinline__ unsigned pack2(float lo, float hi) {
+    unsigned r;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo));
     return r;
 }
-DEV uint4 pack8(const float (&f)[8]) {
+
+__device__ __forceinline__ uint4 pack8(const float (&f)[8]) {
     return make_uint4(pack2(f[0], f[1]), pack2(f[2], f[3]), pack2(f[4], f[5]), pack2(f[6], f[7]));
 }
-DEV uint32_t add2(uint32_t a, uint32_t b) {
-    uint32_t r;
-    asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+
+__device__ __forceinline__ float warp_sum(float v) {
+#pragma unroll
+    for (int o = 16; o > 0; o >>= 1) v += __shfl_xor_sync(0xffffffffu, v, o);
+    return v;
+}
+
+// Sum of NW <= 16 shared values, delivered to every lane.
+template <int NW>
+__device__ __forceinline__ float shared_sum(const float* s, int lane) {
+    const int i = lane & 15;
+    float v = 0.0f;
+    if (i < NW) v = s[i];
+#pragma unroll
+    for (int o = 8; o > 0; o >>= 1) v += __shfl_xor_sync(0xffffffffu, v, o);
+    return v;
+}
+
+// ------------------------------------------------------------------ forward
+
+template <int W>
+__global__ void __launch_bounds__(W / 8 / FWD_VECS)
+fwd_kernel(const uint4* x, const uint4* res, const uint4* w, uint4* y, uint4* total, float* rstd,
+           float eps, int keep_from) {
+    constexpr int T = W / 8 / FWD_VECS;
+    constexpr int NW = T / 32;
+    __shared__ float red[16];
+    const int tid = threadIdx.x, lane = tid & 31;
+    const int row = blockIdx.x;
+    const size_t base = (size_t)row * (W / 8) + tid;
+
+    uint4 a[FWD_VECS], b[FWD_VECS], wv[FWD_VECS];
+#pragma unroll
+    for (int v = 0; v < FWD_VECS; v++) {
+        a[v] = load16<POL_IN>(x + base + v * T);
+        b[v] = load16<POL_IN>(res + base + v * T);
+    }
+#pragma unroll
+    for (int v = 0; v < FWD_VECS; v++) wv[v] = load16_cached(w + tid + v * T);
+    dep_launch();
+
+    float ss = 0.0f;
+#pragma unroll
+    for (int v = 0; v < FWD_VECS; v++) {
+        float f[8], g[8];
+        unpack8(a[v], f);
+        unpack8(b[v], g);
+#pragma unroll
+        for (int k = 0; k < 8; k++) f[k] += g[k];
+        a[v] = pack8(f);
+        if (L2MODE == 3 && row >= keep_from) {
+            store16<2>(total + base + v * T, a[v]);
+        } else {
+            store16<0>(total + base + v * T, a[v]);
+        }
+        unpack8(a[v], f);
+#pragma unroll
+        for (int k = 0; k < 8; k++) ss = fmaf(f[k], f[k], ss);
+    }
+    ss = warp_sum(ss);
+    if (lane == 0) red[tid >> 5] = ss;
+    __syncthreads();
+    ss = shared_sum<NW>(red, lane);
+    const float rs = rsqrtf(ss * (1.0f / W) + eps);
+    if (tid == 0) rstd[row] = rs;
+#pragma unroll
+    for (int v = 0; v < FWD_VECS; v++) {
+        float f[8], g[8];
+        unpack8(a[v], f);
+        unpack8(wv[v], g);
+#pragma unroll
+        for (int k = 0; k < 8; k++) f[k] = (f[k] * rs) * g[k];
+        store16<POL_OUT>(y + base + v * T, pack8(f));
+    }
+}
+
+// ----------------------------------------------------------------- backward
+
+struct RowRegs {
+    uint4 dy, tot, dt;
+    float rs;
+};
+
+template <int T>
+__device__ __forceinline__ RowRegs fetch_row(const uint4* dy, const uint4* dt, const uint4* total,
+                                             const float* rstd, int row, int col) {
+    RowRegs r;
+    r.dy = make_uint4(0u, 0u, 0u, 0u);
+    r.tot = make_uint4(0u, 0u, 0u, 0u);
+    r.dt = make_uint4(0u, 0u, 0u, 0u);
+    r.rs = 0.0f;
+    if (row >= 0) {
+        const int i = row * T + col;
+        r.dy = load16<POL_IN>(dy + i);
+        r.tot = load16<POL_TOTAL>(total + i);
+        r.dt = load16<POL_IN>(dt + i);
+        r.rs = load_float(rstd + row);
+    }
     return r;
 }
 
-// ---------------------------------------------------------------- forward
+template <int W>
+__global__ void __launch_bounds__((W / 8) * (4096 / W), BWD_PER_SM)
+bwd_kernel(const uint4* dy, const uint4* dt, const uint4* total, const uint4* w, const float* rstd,
+           uint4* dx, float4* partial, int rows) {
+    constexpr int T = W / 8;       // threads a row
+    constexpr int G = 4096 / W;    // rows side by side
+    constexpr int NW = T / 32;
+    constexpr int R = BWD_ROWS;
+    constexpr int TILE = G * R;
+    __shared__ float red[2][R][16];
+    __shared__ int next_tile[2];
+    __shared__ float comb[G > 1 ? 8 * T * G : 1];
 
-__global__ void __launch_bounds__(512 / FV)
-fwd_kernel(const uint4* __restrict__ x, const uint4* __restrict__ r, const uint4* __restrict__ w,
-           uint4* __restrict__ y, uint4* __restrict__ total, unsigned* counter,
-           int hint_from, float inv_w, float eps) {
-    __shared__ float red[16];
-    const int tid = threadIdx.x, nt = blockDim.x, lane = tid & 31;
-    const long base = (long)blockIdx.x * (nt * FV) + tid;
-    const bool hint = FH == 1 || (FH == 2 && (int)blockIdx.x >= hint_from);
-    const uint64_t pol = pol_first();
-    uint4 a[FV], b[FV], wv[FV];
-    if (hint) {
-        #pragma unroll
-        for (int v = 0; v < FV; v++) {
-            a[v] = ld_hint(x + base + v * nt, pol);
-            b[v] = ld_hint(r + base + v * nt, pol);
-        }
-    } else {
-        #pragma unroll
-        for (int v = 0; v < FV; v++) {
-            a[v] = __ldg(x + base + v * nt);
-            b[v] = __ldg(r + base + v * nt);
-        }
-    }
-    #pragma unroll
-    for (int v = 0; v < FV; v++) wv[v] = __ldg(w + tid + v * nt);
-    if (blockIdx.x == 0 && tid == 0) *counter = 0;
-
-    float ss = 0.0f;
-    #pragma unroll
-    for (int v = 0; v < FV; v++) {
-        a[v] = make_uint4(add2(a[v].x, b[v].x), add2(a[v].y, b[v].y), add2(a[v].z, b[v].z), add2(a[v].w, b[v].w));
-        total[base + v * nt] = a[v];
-        float t[8];
-        unpack8(a[v], t);
-        #pragma unroll
-        for (int i = 0; i < 8; i++) ss = fmaf(t[i], t[i], ss);
-    }
-    #pragma unroll
-    for (int o = 16; o; o >>= 1) ss += __shfl_xor_sync(0xffffffffu, ss, o);
-    if (lane == 0) red[tid >> 5] = ss;
-    __syncthreads();
-    ss = (lane & 15) < (nt >> 5) ? red[lane & 15] : 0.0f;
-    #pragma unroll
-    for (int o = 8; o; o >>= 1) ss += __shfl_xor_sync(0xffffffffu, ss, o);
-    const float rstd = rsqrtf(ss * inv_w + eps);
-    #pragma unroll
-    for (int v = 0; v < FV; v++) {
-        float t[8], wf[8];
-        unpack8(a[v], t);
-        unpack8(wv[v], wf);
-        #pragma unroll
-        for (int i = 0; i < 8; i++) t[i] = t[i] * rstd * wf[i];
-        const uint4 o = pack8(t);
-        if (hint) st_hint(y + base + v * nt, o, pol);
-        else y[base + v * nt] = o;
-    }
-}
-
-// ---------------------------------------------------------------- backward
-
-DEV void bulk_in(uint32_t dst, const void* src, uint32_t bytes, uint32_t bar) {
-#if BH
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                 :: "r"(dst), "l"(src), "r"(bytes), "r"(bar), "l"(pol_first()) : "memory");
-#else
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 :: "r"(dst), "l"(src), "r"(bytes), "r"(bar) : "memory");
-#endif
-}
-DEV void bar_wait(uint32_t bar, uint32_t phase) {
-    uint32_t ok;
-    do {
-        asm volatile("{\n.reg .pred p;\nmbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\nselp.u32 %0, 1, 0, p;\n}"
-                     : "=r"(ok) : "r"(bar), "r"(phase) : "memory");
-    } while (!ok);
-}
-
-__global__ void __launch_bounds__(512, 2)
-bwd_kernel(const uint4* dy, const uint4* dt, const uint4* total, const uint4* w,
-           uint4* dx, float4* partial, unsigned* counter, int rows, float inv_w, float eps) {
-    extern __shared__ __align__(128) uint4 ring[];
-    __shared__ __align__(8) uint64_t bars[STAGES];
-    __shared__ int srow[STAGES];
-    __shared__ float2 red[2][16];
-    const int tid = threadIdx.x, nt = blockDim.x, lane = tid & 31;
+    const int tid = threadIdx.x, lane = tid & 31;
+    const int grp = (G == 1) ? 0 : tid / T;
+    const int col = tid - grp * T;
+    const int top = rows - 1 - grp;
     const int grid = gridDim.x;
-    const uint32_t ring0 = (uint32_t)__cvta_generic_to_shared(ring);
-    const uint32_t bar0 = (uint32_t)__cvta_generic_to_shared(bars);
-    const uint32_t bytes = nt * 16;
 
-    if (tid == 0) {
-        #pragma unroll
-        for (int k = 0; k < STAGES; k++)
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(bar0 + 8 * k) : "memory");
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    }
-    __syncthreads();
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+    dep_wait();
+    dep_launch();
 
-    // A block's indices only rise, so no copy is outstanding when it meets its first negative row.
-    auto issue = [&](int slot, int idx) {
-        const int row = rows - 1 - idx;
-        const uint32_t bar = bar0 + 8 * slot;
-        srow[slot] = row;
-        if (row >= 0) {
-            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(bar), "r"(3 * bytes) : "memory");
-            const long off = (long)row * nt;
-            const uint32_t dst = ring0 + slot * 3 * bytes;
-            bulk_in(dst, total + off, bytes, bar);
-            bulk_in(dst + bytes, dy + off, bytes, bar);
-            bulk_in(dst + 2 * bytes, dt + off, bytes, bar);
-        } else {
-            asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(bar) : "memory");
-        }
-    };
+    int cur = blockIdx.x, nxt = cur + grid;
+    RowRegs c[R];
+#pragma unroll
+    for (int r = 0; r < R; r++) c[r] = fetch_row<T>(dy, dt, total, rstd, top - cur * TILE - r * G, col);
+    const uint4 wv = load16_cached(w + col);
 
     unsigned ticket = 0;
-    if (tid == 0) {
-        #pragma unroll
-        for (int k = 0; k < STAGES; k++) issue(k, (int)blockIdx.x + k * grid);
-        ticket = atomicInc(counter, 0x7fffffffu);
-    }
-    float wf[8], acc[8];
-    unpack8(w[tid], wf);
-    #pragma unroll
-    for (int i = 0; i < 8; i++) acc[i] = 0.0f;
+    if (DYNAMIC_TILES && tid == 0) ticket = atomicInc(&tile_counter, 0x7fffffffu);
 
-    int s = 0, par = 0;
-    uint32_t phase = 0;
-    while (true) {
-        bar_wait(bar0 + 8 * s, phase);
-        const int row = srow[s];
-        if (row < 0) break;
-        const uint4* p = ring + s * 3 * nt + tid;
-        const uint4 tv = p[0], gv = p[nt], dv = p[2 * nt];
-        float t[8], g[8];
-        unpack8(tv, t);
-        unpack8(gv, g);
-        float ss = 0.0f, dot = 0.0f;
-        #pragma unroll
-        for (int i = 0; i < 8; i++) {
-            ss = fmaf(t[i], t[i], ss);
-            dot = fmaf(g[i] * wf[i], t[i], dot);
+    float dw[8];
+#pragma unroll
+    for (int k = 0; k < 8; k++) dw[k] = 0.0f;
+
+    int buf = 0;
+#pragma unroll 1
+    while (cur * TILE < rows) {
+        RowRegs n[R];
+#pragma unroll
+        for (int r = 0; r < R; r++) n[r] = fetch_row<T>(dy, dt, total, rstd, top - nxt * TILE - r * G, col);
+
+#pragma unroll
+        for (int r = 0; r < R; r++) {
+            float g[8], t[8], wf[8];
+            unpack8(c[r].dy, g);
+            unpack8(c[r].tot, t);
+            unpack8(wv, wf);
+            float dot = 0.0f;
+#pragma unroll
+            for (int k = 0; k < 8; k++) {
+                const float p = g[k] * t[k];
+                dw[k] = fmaf(p, c[r].rs, dw[k]);
+                dot = fmaf(p, wf[k], dot);
+            }
+            dot = warp_sum(dot);
+            if (lane == 0) red[buf][r][tid >> 5] = dot;
         }
-        #pragma unroll
-        for (int o = 16; o; o >>= 1) {
-            ss += __shfl_xor_sync(0xffffffffu, ss, o);
-            dot += __shfl_xor_sync(0xffffffffu, dot, o);
-        }
-        if (lane == 0) red[par][tid >> 5] = make_float2(ss, dot);
+        if (DYNAMIC_TILES && tid == 0) next_tile[buf] = (int)ticket + 2 * grid;
         __syncthreads();
-        if (tid == 0) {
-            issue(s, (int)ticket + STAGES * grid);
-            ticket = atomicInc(counter, 0x7fffffffu);
+        int after = nxt + grid;
+        if (DYNAMIC_TILES) {
+            after = next_tile[buf];
+            if (tid == 0) ticket = atomicInc(&tile_counter, 0x7fffffffu);
         }
-        float2 q = make_float2(0.0f, 0.0f);
-        if ((lane & 15) < (nt >> 5)) q = red[par][lane & 15];
-        #pragma unroll
-        for (int o = 8; o; o >>= 1) {
-            q.x += __shfl_xor_sync(0xffffffffu, q.x, o);
-            q.y += __shfl_xor_sync(0xffffffffu, q.y, o);
+
+#pragma unroll
+        for (int r = 0; r < R; r++) {
+            const float dot = shared_sum<NW>(&red[buf][r][grp * NW], lane);
+            const float rs = c[r].rs;
+            const float coef = -((dot * rs) * (1.0f / W)) * rs;
+            float g[8], t[8], wf[8], o[8];
+            unpack8(c[r].dy, g);
+            unpack8(c[r].tot, t);
+            unpack8(wv, wf);
+            unpack8(c[r].dt, o);
+#pragma unroll
+            for (int k = 0; k < 8; k++) o[k] = fmaf(rs, fmaf(t[k], coef, g[k] * wf[k]), o[k]);
+            const int row = top - cur * TILE - r * G;
+            if (row >= 0) store16<POL_OUT>(dx + (row * T + col), pack8(o));
         }
-        const float rstd = rsqrtf(q.x * inv_w + eps);
-        const float c = q.y * inv_w * rstd;
-        float d[8];
-        unpack8(dv, d);
-        #pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const float n = t[i] * rstd;
-            acc[i] = fmaf(g[i], n, acc[i]);
-            d[i] = fmaf(rstd, fmaf(-n, c, g[i] * wf[i]), d[i]);
-        }
-        dx[(long)row * nt + tid] = pack8(d);
-        par ^= 1;
-        if (++s == STAGES) { s = 0; phase ^= 1; }
+
+#pragma unroll
+        for (int r = 0; r < R; r++) c[r] = n[r];
+        cur = nxt;
+        nxt = after;
+        buf ^= 1;
     }
-    float4* out = partial + ((long)blockIdx.x * nt + tid) * 2;
-    out[0] = make_float4(acc[0], acc[1], acc[2], acc[3]);
-    out[1] = make_float4(acc[4], acc[5], acc[6], acc[7]);
+
+    if constexpr (G > 1) {
+#pragma unroll
+        for (int k = 0; k < 8; k++) comb[k * (T * G) + tid] = dw[k];
+        __syncthreads();
+        if (grp == 0) {
+#pragma unroll
+            for (int j = 1; j < G; j++) {
+#pragma unroll
+                for (int k = 0; k < 8; k++) dw[k] += comb[k * (T * G) + j * T + col];
+            }
+        }
+    }
+    if (grp == 0) {
+        // Layout of a partial: [half][col] float4, for columns col * 8 + half * 4 + (0..3).
+        float4* p = partial + (size_t)blockIdx.x * (2 * T) + col;
+        p[0] = make_float4(dw[0], dw[1], dw[2], dw[3]);
+        p[T] = make_float4(dw[4], dw[5], dw[6], dw[7]);
+    }
 }
 
 __global__ void __launch_bounds__(512)
-sum_kernel(const float4* partial, __nv_bfloat16* dw, unsigned* counter, int parts, int w4) {
-    __shared__ __align__(16) float sm[16][32];
-    const int tid = threadIdx.x, lane = tid & 31;
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    const float4* p = partial + blockIdx.x * 8 + (tid & 7);
-    float4 a = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-    for (int g = tid >> 3; g < parts; g += 256) {
-        float4 v[4];
-        #pragma unroll
-        for (int k = 0; k < 4; k++) {
-            v[k] = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-            if (g + 64 * k < parts) v[k] = __ldcg(p + (long)(g + 64 * k) * w4);
+dw_kernel(const uint4* partial, __nv_bfloat16* out, int parts, int width) {
+    __shared__ float s[16][32];
+    const int tid = threadIdx.x, lane = tid & 31, warp = tid >> 5;
+    const int stride = width >> 2;
+    const int j = blockIdx.x * 8 + (tid & 7);
+    dep_wait();
+    if (blockIdx.x == 0 && tid == 0) tile_counter = 0;
+
+    float acc[4] = {0.0f, 0.0f, 0.0f, 0.0f};
+    for (int p0 = tid >> 3; p0 < parts; p0 += 320) {
+        uint4 v[5];
+#pragma unroll
+        for (int u = 0; u < 5; u++) {
+            const int p = p0 + u * 64;
+            v[u] = make_uint4(0u, 0u, 0u, 0u);
+            if (p < parts) v[u] = load16<0>(partial + (size_t)p * stride + j);
         }
-        #pragma unroll
-        for (int k = 0; k < 4; k++) { a.x += v[k].x; a.y += v[k].y; a.z += v[k].z; a.w += v[k].w; }
+#pragma unroll
+        for (int u = 0; u < 5; u++) {
+            acc[0] += __uint_as_float(v[u].x);
+            acc[1] += __uint_as_float(v[u].y);
+            acc[2] += __uint_as_float(v[u].z);
+            acc[3] += __uint_as_float(v[u].w);
+        }
     }
-    #pragma unroll
-    for (int o = 8; o <= 16; o <<= 1) {
-        a.x += __shfl_xor_sync(0xffffffffu, a.x, o);
-        a.y += __shfl_xor_sync(0xffffffffu, a.y, o);
-        a.z += __shfl_xor_sync(0xffffffffu, a.z, o);
-        a.w += __shfl_xor_sync(0xffffffffu, a.w, o);
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < 4; k++) {
+        acc[k] += __shfl_xor_sync(0xffffffffu, acc[k], 8);
+        acc[k] += __shfl_xor_sync(0xffffffffu, acc[k], 16);
+        if (lane < 8) s[warp][lane * 4 + k] = acc[k];
     }
-    if (lane < 8) *reinterpret_cast<float4*>(&sm[tid >> 5][lane * 4]) = a;
     __syncthreads();
     if (tid < 32) {
-        float sum = 0.0f;
-        #pragma unroll
-        for (int k = 0; k < 16; k++) sum += sm[k][tid];
-        dw[blockIdx.x * 32 + tid] = __float2bfloat16(sum);
+        float v = 0.0f;
+#pragma unroll
+        for (int i = 0; i < 16; i++) v += s[i][tid];
+        const int q = blockIdx.x * 8 + (tid >> 2);
+        const int per_row = width >> 3;
+        const int upper = (q >= per_row) ? 1 : 0;
+        const int col = q - upper * per_row;
+        out[col * 8 + upper * 4 + (tid & 3)] = __float2bfloat16(v);
     }
-    if (blockIdx.x == 0 && tid == 0) *counter = 0;  // ready for another backward pass
 }
 
-extern "C" void run_fwd(const void* x, const void* r, const void* w, void* y, void* total, void* counter,
-                        int rows, int width, float eps, cudaStream_t stream) {
-    const int hint_from = rows - (32 << 20) / (width * 2);
-    fwd_kernel<<<rows, width / (8 * FV), 0, stream>>>((const uint4*)x, (const uint4*)r, (const uint4*)w,
-        (uint4*)y, (uint4*)total, (unsigned*)counter, hint_from, 1.0f / width, eps);
-}
+// --------------------------------------------------------------------- host
 
-extern "C" int run_bwd(const void* dy, const void* dt, const void* total, const void* w, void* dx, void* partial,
-                       void* dw, void* counter, int rows, int width, int parts, float eps, cudaStream_t stream) {
-    cudaError_t e = cudaFuncSetAttribute(bwd_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, STAGES * 3 * 8192);
-    if (e != cudaSuccess) return (int)e;
+static cudaError_t launch_dependent(const void* kernel, int grid, int block, void** args, cudaStream_t stream) {
+    cudaLaunchConfig_t cfg = {};
+    cfg.gridDim = dim3(grid, 1, 1);
+    cfg.blockDim = dim3(block, 1, 1);
+    cfg.dynamicSmemBytes = 0;
+    cfg.stream = stream;
     cudaLaunchAttribute attr[1];
     attr[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attr[0].val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t cfg = {};
-    cfg.gridDim = dim3(parts);
-    cfg.blockDim = dim3(width / 8);
-    cfg.dynamicSmemBytes = (size_t)STAGES * 3 * width * 2;
-    cfg.stream = stream;
     cfg.attrs = attr;
     cfg.numAttrs = 1;
-    e = cudaLaunchKernelEx(&cfg, bwd_kernel, (const uint4*)dy, (const uint4*)dt, (const uint4*)total,
-                           (const uint4*)w, (uint4*)dx, (float4*)partial, (unsigned*)counter,
-                           rows, 1.0f / width, eps);
-    if (e != cudaSuccess) return (int)e;
-    cfg.gridDim = dim3(width / 32);
-    cfg.blockDim = dim3(512);
-    cfg.dynamicSmemBytes = 0;
-    e = cudaLaunchKernelEx(&cfg, sum_kernel, (const float4*)partial, (__nv_bfloat16*)dw, (unsigned*)counter,
-                           parts, width / 4);
-    return (int)e;
+    return cudaLaunchKernelExC(&cfg, kernel, args);
+}
+
+template <int W>
+static void launch_fwd(const void* x, const void* res, const void* w, void* y, void* total, float* rstd,
+                       int rows, float eps, cudaStream_t stream) {
+    const int keep_from = rows - (24 << 20) / (2 * W);
+    fwd_kernel<W><<<rows, W / 8 / FWD_VECS, 0, stream>>>(
+        (const uint4*)x, (const uint4*)res, (const uint4*)w, (uint4*)y, (uint4*)total, rstd, eps, keep_from);
+}
+
+template <int W>
+static cudaError_t launch_bwd(void** args, int parts, cudaStream_t stream) {
+    void (*kernel)(const uint4*, const uint4*, const uint4*, const uint4*, const float*, uint4*, float4*, int) =
+        bwd_kernel<W>;
+    return launch_dependent((const void*)kernel, parts, (W / 8) * (4096 / W), args, stream);
+}
+
+extern "C" int norm_forward(const void* x, const void* res, const void* w, void* y, void* total, float* rstd, int rows, int width, float eps, cudaStream_t stream) {
+    switch (width) {
+        case 512: launch_fwd<512>(x, res, w, y, total, rstd, rows, eps, stream); break;
+        case 1024: launch_fwd<1024>(x, res, w, y, total, rstd, rows, eps, stream); break;
+        case 1536: launch_fwd<1536>(x, res, w, y, total, rstd, rows, eps, stream); break;
+        case 2048: launch_fwd<2048>(x, res, w, y, total, rstd, rows, eps, stream); break;
+        case 2560: launch_fwd<2560>(x, res, w, y, total, rstd, rows, eps, stream); break;
+        case 3072: launch_fwd<3072>(x, res, w, y, total, rstd, rows, eps, stream); break;
+        case 3584: launch_fwd<3584>(x, res, w, y, total, rstd, rows, eps, stream); break;
+        case 4096: launch_fwd<4096>(x, res, w, y, total, rstd, rows, eps, stream); break;
+        default: return 1;
+    }
+    return 0;
+}
+
+extern "C" int norm_backward(const void* dy, const void* dt, const void* total, const void* w, const float* rstd, void* dx, float* partial, void* dw, int rows, int width, int parts, cudaStream_t stream) {
+    void* args[] = {(void*)&dy, (void*)&dt, (void*)&total, (void*)&w, (void*)&rstd,
+                    (void*)&dx, (void*)&partial, (void*)&rows};
+    cudaError_t err = cudaSuccess;
+    switch (width) {
+        case 512: err = launch_bwd<512>(args, parts, stream); break;
+        case 1024: err = launch_bwd<1024>(args, parts, stream); break;
+        case 1536: err = launch_bwd<1536>(args, parts, stream); break;
+        case 2048: err = launch_bwd<2048>(args, parts, stream); break;
+        case 2560: err = launch_bwd<2560>(args, parts, stream); break;
+        case 3072: err = launch_bwd<3072>(args, parts, stream); break;
+        case 3584: err = launch_bwd<3584>(args, parts, stream); break;
+        case 4096: err = launch_bwd<4096>(args, parts, stream); break;
+        default: return 1;
+    }
+    if (err != cudaSuccess) return (int)err;
+    void* args2[] = {(void*)&partial, (void*)&dw, (void*)&parts, (void*)&width};
+    return (int)launch_dependent((const void*)dw_kernel, width / 32, 512, args2, stream);
 }
 """
-lib = build(SOURCE, FV=FV, FH=FH, BH=BH, STAGES=STAGES)
+
+lib = build(
+    SOURCE,
+    L2MODE=L2MODE,
+    DYNAMIC_TILES=DYNAMIC_TILES,
+    BWD_ROWS=BWD_ROWS,
+    BWD_PER_SM=BWD_PER_SM,
+    FWD_VECS=FWD_VECS,
+)
+
+_SMS = {}
+
+
+def _sm_count(device):
+    if device not in _SMS:
+        _SMS[device] = torch.cuda.get_device_properties(device).multi_processor_count
+    return _SMS[device]
 
 
 class AddRmsNorm(torch.autograd.Function):
@@ -318,27 +445,33 @@ class AddRmsNorm(torch.autograd.Function):
         rows = x.numel() // width
         y = torch.empty_like(x)
         total = torch.empty_like(x)
-        counter = torch.empty(1, dtype=torch.int32, device=x.device)
-        lib.run_fwd(x, residual, weight, y, total, counter, rows, width, eps)
-        ctx.save_for_backward(total, weight, counter)
-        ctx.eps = eps
+        rstd = torch.empty(rows, dtype=torch.float32, device=x.device)
+        lib.norm_forward(x, residual, weight, y, total, rstd, rows, width, eps)
+        ctx.save_for_backward(total, weight, rstd)
         return y, total
 
     @staticmethod
     def backward(ctx, dy, dtotal):
-        total, weight, counter = ctx.saved_tensors
+        total, weight, rstd = ctx.saved_tensors
         width = total.shape[-1]
         rows = total.numel() // width
         dy = dy.contiguous()
         dtotal = dtotal.contiguous()
-        sms = torch.cuda.get_device_properties(total.device).multi_processor_count
-        parts = min(rows, sms * ((4096 + width - 1) // width))
-        partial = torch.empty((parts, width), dtype=torch.float32, device=total.device)
+        tile = (4096 // width) * BWD_ROWS
+        parts = min((rows + tile - 1) // tile, _sm_count(total.device) * BWD_PER_SM)
+        dx = torch.empty_like(total)
         dw = torch.empty_like(weight)
-        lib.run_bwd(dy, dtotal, total, weight, dy, partial, dw, counter, rows, width, parts, ctx.eps)
-        return dy, dy, dw, None
+        partial = torch.empty((parts, width), dtype=torch.float32, device=total.device)
+        lib.norm_backward(dy, dtotal, total, weight, rstd, dx, partial, dw, rows, width, parts)
+        return dx, dx, dw, None
 
 
 def custom_kernel(data):
     x, residual, weight, eps = data
+    if x.shape[-1] > 4096:
+        # Beyond the stated range of widths: stay correct.
+        total = x + residual
+        wide = total.float()
+        normed = wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + eps)
+        return weight * normed.to(x.dtype), total
     return AddRmsNorm.apply(x, residual, weight, float(eps))
