@@ -20,6 +20,11 @@ def run(model, ids, gate):
 """
 
 
+class Negated(torch.nn.Linear):
+    def forward(self, x):
+        return -super().forward(x)
+
+
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
     return extracted(tmp_path_factory.mktemp("own"), OWN)
@@ -123,6 +128,27 @@ def test_it_compiles_as_one_graph(own, strict, dynamic):
     result, operators = operators_compiled(own, model, inputs, dynamic=dynamic)
     assert_close(result, own.file.step(inputs))
     assert sum("block" in name for name in operators) == 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: setattr(block, "scale", 3.0),
+        lambda block: setattr(block.norm, "eps", 0.5),
+        lambda block: setattr(block, "up", Negated(64, 256)),
+    ],
+)
+def test_a_compiled_model_sees_a_later_change(own, change):
+    _, model, fast = both_models(own)
+    inputs = own.file.inputs({"batch": 4, "tokens": 24}, 1)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with torch.no_grad(), own.file.program.running("compiling"):
+        compiled(**inputs)
+        change(model.blocks[1])
+        with pytest.warns(UserWarning, match="runs its own forward"):
+            got = compiled(**inputs)
+    assert_close(got, own.file.step(inputs, fast.remove(model)))
 
 
 def test_a_training_step_keeps_its_gradients(tmp_path, strict):

@@ -73,11 +73,12 @@ class ModuleSwap:
     """One kernel, for the modules that call it alike. `source` tests a call, and maps it to the kernel's arguments."""
 
     def __init__(self, name: str, limits: dict[str, tuple[int, int]], call: dict[str, Any]) -> None:
-        self.name, self.limits, self.operator = name, limits, OPERATORS[name].custom_kernel
+        self.name, self.limits, self.operator = name, dict(limits), OPERATORS[name].custom_kernel
         self.guarded = OPERATORS[name].OPERATOR._guarded
         self.modules, self.settings, self.signature = call["modules"], call["settings"], call["signature"]
         self.types, self.traced, self.source = call["types"], call["traced"], call["source"]
-        self.call = _module(f"{name}_swap", f"import torch\n{self.source}").swap
+        code = _module(f"{name}_swap", f"import torch\n{self.source}\n{_settings_test(self.settings)}")
+        self.call, self.has_settings = code.swap, code.has_settings
 
     def targets(self, modules: dict[str, torch.nn.Module]) -> list[torch.nn.Module]:
         alike = {name: module for name, module in modules.items() if type(module).__name__ == self.settings[0][0]}
@@ -88,23 +89,16 @@ class ModuleSwap:
 
     def fits(self, module: torch.nn.Module) -> bool:
         """Whether the modules inside are those that were recorded, in the same mode, with no new hook or patch."""
-        inside = list(module.modules())
-        if len(inside) != len(self.settings) or _HOOKS._global_forward_hooks or _HOOKS._global_forward_pre_hooks:
+        inside, patched = list(module.modules()), []
+        if _HOOKS._global_forward_hooks or _HOOKS._global_forward_pre_hooks:
             return False
-        for at, (kind, attributes) in enumerate(self.settings):
-            each = inside[at]
+        for each in inside:
             own = each.__dict__
-            is_patched = (own[_EARLIER] if _EARLIER in own else own.get("forward")) is not None
-            if type(each).__name__ != kind or is_patched != ("forward" in attributes):
+            patched.append((own[_EARLIER] if _EARLIER in own else own.get("forward")) is not None)
+        for each in inside[1:]:
+            if each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks:
                 return False
-            if at and (
-                each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks
-            ):
-                return False
-            for name, value in attributes.items():
-                if name != "forward" and getattr(each, name, None) != value:
-                    return False
-        return True
+        return self.has_settings(inside, patched)
 
     def failed_test(self, module: torch.nn.Module, given: dict[str, Any]) -> str:
         """The first test of `source` that a call fails."""
@@ -123,6 +117,17 @@ class ModuleSwap:
                 }
                 return f": `{text}` is false for {seen}"
         return ""
+
+
+def _settings_test(settings: list[tuple[str, dict[str, Any]]]) -> str:
+    """As code, since torch.compile would check before every step that a table of them has not changed."""
+    tests = [f"patched == {['forward' in attributes for _, attributes in settings]}"]
+    for at, (kind, attributes) in enumerate(settings):
+        tests.append(f"type(inside[{at}]).__name__ == {kind!r}")
+        for name, value in attributes.items():
+            if name != "forward":
+                tests.append(f"getattr(inside[{at}], {name!r}, None) {'is' if value is None else '=='} {value!r}")
+    return "def has_settings(inside, patched):\n    return (\n        " + "\n        and ".join(tests) + "\n    )\n"
 
 
 def _class_named(owner: torch.nn.Module, module_name: str, name: str) -> Any:
