@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _WARM_UP, _ROUNDS = 3, 15
 _GRAPHS = "torch.compile with CUDA graphs"  # mode="reduce-overhead"
+_CAPTURED = "torch.compile, captured"  # the whole step in one torch.cuda.graph, as `agent assemble` times it
 _GRAPHS_HELP_MS = 40  # a longer eager step is not held up by its launches
 _EQUAL_WORK = {4: 1e-4, 2: 5e-2}  # the error allowed, by the size of the model's narrowest floats
 Settings = list[tuple[Any, str, Any]]  # an owner, an attribute and its value
@@ -121,6 +122,27 @@ class Side:
             self.model.zero_grad()
 
 
+class Captured:
+    """A step that is warmed up twice, and then replayed on the same tensors."""
+
+    def __init__(self, run: Callable[..., Any]) -> None:
+        self._run, self._calls, self._graph = run, 0, torch.cuda.CUDAGraph()
+
+    def __call__(self, *given: Any, **named: Any) -> Any:
+        self._calls += 1
+        if self._calls < _WARM_UP:
+            torch.cuda.set_sync_debug_mode("error" if self._calls > 1 else "default")  # a wait would break the capture
+            try:
+                return self._run(*given, **named)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        if self._calls == _WARM_UP:
+            with torch.cuda.graph(self._graph):
+                self._result = self._run(*given, **named)
+        self._graph.replay()
+        return self._result
+
+
 def in_mode(run: Any, mode: str) -> Callable[..., Any]:
     if mode == "eager":
         return run
@@ -128,7 +150,8 @@ def in_mode(run: Any, mode: str) -> Callable[..., Any]:
     # torch.compile keeps its graphs with a function's code, and would try the other sides' guards in every step.
     own = types.FunctionType(run.__code__.replace(), run.__globals__, run.__name__, run.__defaults__, run.__closure__)
     own.__kwdefaults__ = run.__kwdefaults__
-    return torch.compile(own, dynamic=False, mode="reduce-overhead" if mode == _GRAPHS else None)
+    compiled = torch.compile(own, dynamic=False, mode="reduce-overhead" if mode == _GRAPHS else None)
+    return Captured(compiled) if mode == _CAPTURED else compiled
 
 
 def difference(got: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
@@ -170,7 +193,7 @@ def main() -> None:
     for _ in range(_WARM_UP):
         expected = [each.clone() for each in probe.step(inputs)]
     if device.type == "cuda" and not arguments.no_compile and min(probe.times) < _GRAPHS_HELP_MS:
-        modes.append(_GRAPHS)
+        modes += [_GRAPHS] if arguments.training else [_GRAPHS, _CAPTURED]
     sides, errors = {}, {}
     for (owner, (model, settings)), mode in itertools.product(models.items(), modes):
         name = f"{owner}, {mode}".removeprefix(", ").removesuffix(", eager")
@@ -188,7 +211,8 @@ def main() -> None:
             side.step(inputs)
 
     medians = {name: statistics.median(side.times[_WARM_UP:]) for name, side in sides.items()}
-    peaks = {name: side.peak_bytes for name, side in sides.items() if side.peak_bytes and _GRAPHS not in name}
+    peaks = {name: side.peak_bytes for name, side in sides.items() if not name.endswith((_GRAPHS, _CAPTURED))}
+    peaks = {name: peak for name, peak in peaks.items() if peak}
     allowed = _EQUAL_WORK[2 if any(weight.element_size() <= 2 for weight in original.parameters()) else 4]
     unequal = [name for name in sides if not errors[name] <= allowed]
     for name, median in medians.items():

@@ -38,7 +38,10 @@ from sandbox.runner.model_step import step_outputs
 def copy_session(path: str, context: RunContext) -> Session:
     problem, kernel = resolve(path), Path(path).parent.with_name("kernel.py")
     kernel.write_text(f"# A copy of the reference.\n{problem.starter.code}")
-    return launch.optimize(problem, context, start=str(kernel))
+    session = launch.optimize(problem, context, start=str(kernel))
+    if (copied := session.steps[0]).status != "ok":
+        raise UserError(f"the copy of {problem.ref.name}'s reference is {copied.status}: {copied.message}")
+    return session
 
 
 def swapped_in(parts: Path, sessions: list[Session]) -> dict[str, Any]:
