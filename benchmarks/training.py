@@ -1,4 +1,4 @@
-"""Train a small Llama three ways, and compare the loss curves: as it is, with Liger, and with two exports.
+"""Compare a small Llama's loss curves: as it is, with its loss in float32, with Liger, and with two exports.
 
     python benchmarks/training.py ADD_RMS_NORM.py LINEAR_CROSS_ENTROPY.py
 
@@ -90,6 +90,11 @@ def loss_with(add_rms_norm: Function, linear_cross_entropy: Function) -> Functio
     return loss
 
 
+def float32_loss(x: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """With neither the logits nor their gradient rounded: its distance shows what the original's rounding does."""
+    return torch.nn.functional.cross_entropy(torch.nn.functional.linear(x.float(), weight.float()), target)
+
+
 def loss_curve(model: Any, loss: Function, data: Sequence[torch.Tensor]) -> list[float]:
     optimizer, curve = torch.optim.AdamW(model.parameters(), lr=3e-4), []
     for tokens in data:
@@ -105,7 +110,8 @@ def loss_curve(model: Any, loss: Function, data: Sequence[torch.Tensor]) -> list
 
 
 def curves(given: argparse.Namespace, norm: Any, head: Any) -> dict[str, Any]:
-    losses = {"original": original_loss}
+    plain = imported(Path(__file__).parents[1] / "examples" / "add_rms_norm.py", "plain_norm")
+    losses = {"original": original_loss, "float32": loss_with(plain.add_rms_norm, float32_loss)}
     if given.device == "cuda" and importlib.util.find_spec("liger_kernel"):
         liger = importlib.import_module("liger_kernel.transformers.functional")
         losses["Liger"] = loss_with(liger.liger_fused_add_rms_norm, liger.liger_fused_linear_cross_entropy)

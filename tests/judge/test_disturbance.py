@@ -9,7 +9,7 @@ from problems.spec import Source
 from sandbox.judge.failure import Failure
 from sandbox.judge.machine import Machine
 from sandbox.judge.runners.loaded_kernel import Sample
-from sandbox.judge.timing import measurement
+from sandbox.judge.timing import measurement, statistics
 from sandbox.judge.timing.audit import Audit
 from sandbox.judge.timing.series import CANDIDATE
 from sandbox.verdict import Ceilings
@@ -20,6 +20,12 @@ def test_no_kernel_is_promoted_on_a_disturbed_comparison(benchmark_here, monkeyp
     monkeypatch.setattr(Machine, "is_busy", lambda _: True)
     verdict = benchmark_here(incumbent=Source(code=changed("time.sleep(0.05)")))
     assert (verdict.status, verdict.duel) == ("harness_error", None) and "Other work" in verdict.message
+
+
+def test_widely_spread_times_get_a_note_and_a_few_late_calls_do_not():
+    assert not measurement.spread_notes("full", statistics.timing([2.0, 2.01, 2.02] * 5 + [9.0, 9.5]))
+    (note,) = measurement.spread_notes("full", statistics.timing([3.6, 4.0, 4.4] * 5))
+    assert '"full"' in note and "20%" in note
 
 
 def test_an_estimated_floor_that_a_checked_kernel_beats_is_withdrawn(benchmark_here, monkeypatch):

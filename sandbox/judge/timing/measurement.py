@@ -14,13 +14,24 @@ from sandbox.judge.timing.baselines import Baselines
 from sandbox.judge.timing.duel import INCUMBENT, duel, settled
 from sandbox.judge.timing.replicas import Averaged
 from sandbox.judge.timing.series import CANDIDATE, Samples, Series, Timed, claims, is_disturbed
-from sandbox.verdict import CaseResult, Duel, Verdict
+from sandbox.verdict import CaseResult, Duel, Timing, Verdict
 
 _HEADLINE_SECONDS, _OTHER_SECONDS = 0.8, 0.3
 _FIRST_CHECKS, _SECOND_CHECKS = 3, 2  # the checked calls that a series hides among its own
 _SLOW_MS = 200  # a kernel this slow is not called again just for a lesser figure
 _TRIES_FOR_QUIET = 3
 _BUSY = "Other work was running on the GPU"
+_WIDE_SPREAD = 0.1  # of the median; on an idle GPU, the shipped kernels stay within half of this
+
+
+def spread_notes(case_name: str, timing: Timing) -> list[str]:
+    """Other work that comes in bursts can slow most calls, and yet be absent when the judge looks for it."""
+    if (spread := (timing.high_ms - timing.low_ms) / timing.median_ms) <= _WIDE_SPREAD:
+        return []
+    return [
+        f'On the case "{case_name}" the middle half of the calls differ by {spread:.0%}, so the time is uncertain. '
+        "The cause may be other work on the GPU, waits for the host, or work that depends on the values."
+    ]
 
 
 class Measurement:
@@ -146,6 +157,8 @@ class Measurement:
         elif result.roofline and result.roofline.share > 1:
             notes.append(f'On the case "{case.name}" the time is below the cost model\'s floor, in two measurements.')
         if self._machine.is_gpu:
+            if result.timing and not self._cases.oracle.sizes_vary(case):
+                notes += spread_notes(case.name, result.timing)
             self._add_lesser_figures(case, result)
         return result
 
