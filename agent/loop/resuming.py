@@ -59,7 +59,7 @@ def add_reflection(path: Path, text: str) -> Session:
         if replies.is_only_a_step(text):
             raise UserError("that is a step's reply, with a kernel: give the model's reply to the closing prompt")
         log.write_text(closing_folder(session.path, len(session.steps)) / REPLY, text)
-        log.append(ev.Reflected(text=replies.reflection_of(text), model=session.model_name))
+        log.append(ev.Reflected(text=replies.reflection_of(text), model=session.shown_model_name))
         return session
 
 

@@ -107,10 +107,10 @@ class Sittings:
                 log.append(ev.Reflected(text=reflection, model=self._credit(client)))
             return session
 
-    def next_move(self, session: Session) -> search.Move:
-        """What the loop would ask for. Raises if no step can be taken now."""
+    def next_move(self, session: Session, *, is_for_step: bool = True) -> search.Move:
+        """What the loop would ask for. Raises while a step is open, and with `is_for_step` also past a limit."""
         _require_settled(session)
-        if limit := stopping.limit_reached(self.under_server(session), 0.0):
+        if is_for_step and (limit := stopping.limit_reached(self.under_server(session), 0.0)):
             raise UserError(f"{limit.message} Only the user can raise it. Call finish_session, and then export")
         return search.plan(session, 1)[0]
 
@@ -122,6 +122,7 @@ class Sittings:
             "budget": server.budget if "budget" in self.settings.model_fields_set else min(server.budget, own.budget),
             "max_time": own.max_time if server.max_time is None else server.max_time,
             "language": server.language or own.language,
+            "model_label": own.model_label if own.model == "manual" else None,  # for the user's next pasted reply
             "options": self.judge.options_with(server.options.max_memory or own.options.max_memory),
         }
         now = ev.Resumed(release=version(), settings=server.model_copy(update=tightened))

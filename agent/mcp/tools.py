@@ -87,7 +87,8 @@ class Tools:
             raise UserError(f"part is task, problem or one of the guides: {', '.join(guides)}")
         self._require_idle()
         session = self._sittings.under_server(self._session())
-        prompt, fitting = prompting.tool_prompt(session, self._sittings.next_move(session))
+        move = self._sittings.next_move(session, is_for_step=part == "task")
+        prompt, fitting = prompting.tool_prompt(session, move)
         names = ", ".join(PurePosixPath(name).stem for name in fitting)
         return prompt.prefix if part == "problem" else f"{prompt.body}\nGuides that fit, for read_brief: {names}."
 

@@ -43,10 +43,16 @@ def printed_prompts(story: KeySteps, seen: dict[str, str]) -> list[Block]:
     if not prompts:
         return []
     prefix = shared_prefix(list(prompts.values()))
+    opening, kept = "What the model was sent", "The session's folder holds every prompt and reply whole."
+    if any(cited[index].client for index in prompts):
+        opening = "The prompts"
+        kept = (
+            "A coding agent is sent no prompt: for its steps, these are the briefs that it could read. "
+            "The session's folder holds them whole."
+        )
     introduction = (
-        f"What the model was sent for {steps_named(list(prompts))}. A line in double brackets stands for text that is "
-        "printed above, for a kernel, or for Warplog's own guides. "
-        "The session's folder holds every prompt and reply whole."
+        f"{opening} for {steps_named(list(prompts))}. A line in double brackets stands for text that is printed above, "
+        f"for a kernel, or for Warplog's own guides. {kept}"
     )
     blocks: list[Block] = [Paragraph(text(introduction))]
     session = "" if story.alone else f" of session {story.number}"

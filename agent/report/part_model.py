@@ -95,11 +95,15 @@ def _verdict(session: Session, replies: list[Step]) -> Text:
 
 
 def _use(session: Session, replies: list[Step]) -> Text:
-    names = listed(dict.fromkeys(cut(step.model or session.model_name, 80) for step in replies))
+    each_name = dict.fromkeys(cut(step.model or session.model_name, 80) for step in replies)
+    names = listed(each_name)
     if names == "manual":
         who = "Prompts and replies were carried to and from a model outside Warplog, and the log does not name it."
     elif any(step.client for step in replies):
-        who = f"The kernels came from {names}. A coding agent gives its own name, and Warplog saw only its tool calls."
+        sources = listed("a model in a chat window" if name == "manual" else name for name in each_name)
+        who = (
+            f"The kernels came from {sources}. A coding agent gives its own name, and Warplog sees only its tool calls."
+        )
     elif session.settings.model == "manual":
         who = f"The model was {names}, by the user's own label; Warplog saw only the replies passed to it."
     else:

@@ -90,7 +90,7 @@ def _summary(run: ModelRun, extraction: Extraction) -> list[Words]:
     where = "the CPU" if extraction.device == "cpu" else extraction.device
     step = "training step" if extraction.training else "step"
     shape = f" ({cut(pairs(extraction.shape), 200)})" if extraction.shape else ""
-    names = dict.fromkeys(each.model_name for each in run.sessions if each.used_model)
+    names = dict.fromkeys(each.shown_model_name for each in run.sessions if each.used_model)
     writers = ["a model in a chat window" if name == "manual" else name for name in names]
     assembly = run.record.assembly
     return [

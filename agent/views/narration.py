@@ -68,5 +68,4 @@ def introduction(session: Session) -> str:
     name = session.problem.ref.name
     if session.rerun_of and not session.settings.budget:
         return one_line(f"{name}, the kernels of {session.rerun_of} judged again")
-    clients = [step.model for step in session.steps if step.client and session.model_name == "manual"]
-    return one_line(f"{name}, with {clients[-1] if clients else session.model_name}, budget {session.settings.budget}")
+    return one_line(f"{name}, with {session.shown_model_name}, budget {session.settings.budget}")

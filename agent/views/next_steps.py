@@ -70,7 +70,8 @@ def suggestions(session: Session) -> list[Suggestion]:
     if session.waiting_for or session.stop_reason in (None, "error", "interrupted", "start_failed"):
         return found
     closing = closing_folder(session.path, len(session.steps))
-    if session.settings.model == "manual" and (closing / PROMPT).is_file() and not (closing / REPLY).exists():
+    is_answered = session.reflection or (closing / REPLY).exists()
+    if session.settings.model == "manual" and (closing / PROMPT).is_file() and not is_answered:
         purpose = f"For the model's closing words, give it {closing / PROMPT}, and save its reply as end.md"
         found.append(Suggestion(purpose, f"agent resume {folder} --reflection end.md"))
     found += _fresh_starts(session)

@@ -119,7 +119,7 @@ def _authors(session: Session) -> Iterator[Row]:
         yield Row("model", "None was called: these are recorded kernels.")
     elif session.spends:
         calls = count(len(session.spends), "call")
-        yield Row("model", one_line(f"{session.model_name}: {calls}, {words.usage(session.spends)}"))
+        yield Row("model", one_line(f"{session.shown_model_name}: {calls}, {words.usage(session.spends)}"))
     elif session.settings.model == "playbook" and not session.used_model:
         shipped = " The playbook's kernels and reasoning ship with Warplog." * session.rests_on_ladder
         yield Row("model", f"No model was used.{shipped}")
@@ -160,7 +160,7 @@ def _listing_line(session: Session) -> tuple[str, ...]:
     return (
         str(session.path),
         _date(session),
-        "(a rerun)" if session.rerun_of else one_line(session.model_name, 30),
+        "(a rerun)" if session.rerun_of else one_line(session.shown_model_name, 30),
         one_line(session.device or "-", 30),
         str(len(session.steps)),
         words.time(best) if best else "none",

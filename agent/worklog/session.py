@@ -256,6 +256,12 @@ class Session:
         return self.settings.model_label or self.settings.model
 
     @property
+    def shown_model_name(self) -> str:
+        """A coding agent works through the manual route, and only its steps name it."""
+        agents = [step.model for step in self.steps if step.client and step.model]
+        return agents[-1] if agents and self.model_name == "manual" else self.model_name
+
+    @property
     def used_model(self) -> bool:
         return any(step.answered and step.author == "model" for step in self.steps)
 

@@ -42,6 +42,8 @@ def test_a_whole_session_ends_in_a_hand_in_that_counts_the_free_checks(judge, ag
     with zipfile.ZipFile("out/handin.zip") as archive:
         text = " ".join(" ".join(page.extract_text() for page in PdfReader(archive.open("handin.pdf")).pages).split())
     assert "2 kernels checked, of which 1 passed" in text and "Some Model through test-agent 1.0" in text
+    assert "the briefs that it could read" in text and "was sent for" not in text
+    assert "Some Model through" in agent("show").out
     replay = agent("replay", session.path).out
     assert "with Some Model through test-agent 1.0" in replay and "step 2: by Some Model through" in replay
 
@@ -59,6 +61,26 @@ def test_the_command_line_and_the_agent_take_turns(judge, agent):
     steps = only_session().steps[1:4]
     assert [step.model for step in steps] == ["test-agent 1.0", "manual", "test-agent 1.0"]
     assert [step.time_ms for step in steps] == [6, 5, 4]
+
+
+def test_an_agents_step_leaves_the_users_label_for_pasted_replies(judge, agent):
+    agent("optimize", "swiglu", "--model", "manual", "--model-label", "Chat Model")
+    with in_process() as call:
+        call("open_session", session=only_session().name)
+        call("submit_step", code=kernel(6.0), **IDEA)
+    Path("reply.md").write_text(reply(5.0))
+    agent("resume", only_session().path, "--reply", "reply.md")
+    assert [step.model for step in only_session().steps[1:3]] == ["test-agent 1.0", "Chat Model"]
+
+
+def test_with_the_budget_spent_the_rules_can_be_read_and_one_reflection_is_enough(judge, agent):
+    with in_process(budget=1) as call:
+        call("open_session", problem="swiglu")
+        call("submit_step", code=kernel(6.0), **IDEA)
+        assert "submit_step" in call("read_brief", part="problem")
+        assert "budget is spent" in call.refused("read_brief")
+        call("finish_session", reflection="Wide loads helped.")
+    assert "closing words" not in agent("replay", only_session().path).out
 
 
 def test_what_a_kernel_prints_comes_back_as_plain_text(judge):
