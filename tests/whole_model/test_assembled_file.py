@@ -54,6 +54,8 @@ def test_it_swaps_and_leaves_the_state_dict_and_can_be_undone(own, strict):
         lambda model, inputs: inputs.update(gate=2.0),
         lambda model, inputs: inputs.update(ids=inputs["ids"][:, :2]),
         lambda model, inputs: setattr(model.blocks[1], "scale", 3.0),
+        lambda model, inputs: setattr(model.blocks[1], "scale", torch.ones(64)),
+        lambda model, inputs: setattr(model.blocks[1], "scale", torch.nn.Parameter(torch.tensor(0.5))),
         lambda model, inputs: setattr(model.blocks[1], "up", torch.nn.Sequential(model.blocks[1].up, torch.nn.Tanh())),
         lambda model, inputs: model.blocks[1].up.register_forward_hook(lambda module, given, output: -output),
         lambda model, inputs: model.blocks[1].up.register_full_backward_hook(lambda module, *gradients: None),
@@ -134,6 +136,7 @@ def test_it_compiles_as_one_graph(own, strict, dynamic):
     "change",
     [
         lambda block: setattr(block, "scale", 3.0),
+        lambda block: setattr(block, "scale", torch.tensor(0.5)),
         lambda block: setattr(block.norm, "eps", 0.5),
         lambda block: setattr(block, "up", Negated(64, 256)),
     ],

@@ -125,8 +125,11 @@ def _settings_test(settings: list[tuple[str, dict[str, Any]]]) -> str:
     for at, (kind, attributes) in enumerate(settings):
         tests.append(f"type(inside[{at}]).__name__ == {kind!r}")
         for name, value in attributes.items():
-            if name != "forward":
-                tests.append(f"getattr(inside[{at}], {name!r}, None) {'is' if value is None else '=='} {value!r}")
+            read = f"getattr(inside[{at}], {name!r}, None)"
+            if value is None:
+                tests.append(f"{read} is None")
+            elif name != "forward":
+                tests.append(f"not isinstance(value := {read}, torch.Tensor) and value == {value!r}")
     return "def has_settings(inside, patched):\n    return (\n        " + "\n        and ".join(tests) + "\n    )\n"
 
 
