@@ -99,7 +99,7 @@ def _missing_bytecode() -> Iterator[Item]:
     """uv and many container images install none, and a runner cannot write it. Only runners import the compiler."""
     if (torch := importlib.util.find_spec("torch")) and torch.origin:
         folder = Path(torch.origin).parent
-        if not any((folder / "_inductor" / "__pycache__").glob("compile_fx.*.pyc")):
+        if not os.path.exists(importlib.util.cache_from_source(folder / "_inductor" / "compile_fx.py")):
             command = shlex.join([sys.executable, "-m", "compileall", "-q", "-j0", str(folder.parent)])
             yield Item("bytecode", "none for torch", f"Every kernel's process starts seconds later. Run: {command}")
 

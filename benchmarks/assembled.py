@@ -126,21 +126,28 @@ class Captured:
     """A step that is warmed up twice, and then replayed on the same tensors."""
 
     def __init__(self, run: Callable[..., Any]) -> None:
-        self._run, self._calls, self._graph = run, 0, torch.cuda.CUDAGraph()
+        self._run, self._calls, self._graph, self._stream = run, 0, torch.cuda.CUDAGraph(), torch.cuda.Stream()
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         self._calls += 1
-        if self._calls < _WARM_UP:
-            torch.cuda.set_sync_debug_mode("error" if self._calls > 1 else "default")  # a wait would break the capture
-            try:
-                return self._run(*given, **named)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        if self._calls == _WARM_UP:
-            with torch.cuda.graph(self._graph):
-                self._result = self._run(*given, **named)
-        self._graph.replay()
+        if self._calls <= _WARM_UP:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):  # this also gives the stream back after a failed capture
+                self._result = self._warm_or_capture(given, named)
+            torch.cuda.current_stream().wait_stream(self._stream)
+        if self._calls >= _WARM_UP:
+            self._graph.replay()
         return self._result
+
+    def _warm_or_capture(self, given: Any, named: Any) -> Any:
+        if self._calls == _WARM_UP:
+            with torch.cuda.graph(self._graph, stream=self._stream):
+                return self._run(*given, **named)
+        torch.cuda.set_sync_debug_mode("error" if self._calls > 1 else "default")  # a wait would break the capture
+        try:
+            return self._run(*given, **named)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 def in_mode(run: Any, mode: str) -> Callable[..., Any]:
