@@ -218,8 +218,8 @@ def main() -> None:
             side.step(inputs)
 
     medians = {name: statistics.median(side.times[_WARM_UP:]) for name, side in sides.items()}
-    peaks = {name: side.peak_bytes for name, side in sides.items() if not name.endswith((_GRAPHS, _CAPTURED))}
-    peaks = {name: peak for name, peak in peaks.items() if peak}
+    replayed = (_GRAPHS, _CAPTURED)  # a replay allocates nothing
+    peaks = {name: side.peak_bytes for name, side in sides.items() if side.peak_bytes and not name.endswith(replayed)}
     allowed = _EQUAL_WORK[2 if any(weight.element_size() <= 2 for weight in original.parameters()) else 4]
     unequal = [name for name in sides if not errors[name] <= allowed]
     for name, median in medians.items():

@@ -68,6 +68,11 @@ class Timing(BaseModel):
     calls: int  # how many calls were timed
     peak_bytes: int | None = None  # the most device memory allocated through torch in a call, not counting inputs
 
+    @property
+    def spread(self) -> float:
+        """The interquartile range, as a share of the median."""
+        return (self.high_ms - self.low_ms) / self.median_ms
+
 
 FEWEST_FOR_AN_INTERVAL = 6  # calls; the range of fewer holds their median with less than 95% confidence
 

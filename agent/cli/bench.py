@@ -117,7 +117,7 @@ def _cells(case: CaseResult, worst: Neighbour | None) -> tuple[str, ...]:
     by_bytes = not case.tflops or (floor is not None and floor.bound == "memory")
     return (
         duration(case.time_ms),
-        f"{(timing.high_ms - timing.low_ms) / timing.median_ms:.1%}" if timing else "-",
+        f"{timing.spread:.1%}" if timing else "-",
         f"{case.gbps or 0:,.0f} GB/s" if by_bytes else f"{case.tflops:.3g} TFLOP/s",
         times(case.speedup.value if case.speedup else None),
         times(worst.speedup) + " (cliff)" * worst.cliff if worst else "-",

@@ -9,7 +9,7 @@ from agent.report import facts
 from agent.report.document import Block, Paragraph, Table, Text, Words, sentences, text
 from agent.report.measurement import OUTCOMES
 from agent.report.selection import KeySteps
-from agent.report.wording import capital, cut, listed, percent, quoted, ratio, steps_named, time
+from agent.report.wording import capital, cut, listed, models_named, percent, quoted, ratio, steps_named, time
 from agent.text import count
 from agent.worklog import Session, Step
 
@@ -100,9 +100,9 @@ def _use(session: Session, replies: list[Step]) -> Text:
     if names == "manual":
         who = "Prompts and replies were carried to and from a model outside Warplog, and the log does not name it."
     elif any(step.client for step in replies):
-        sources = listed("a model in a chat window" if name == "manual" else name for name in each_name)
         who = (
-            f"The kernels came from {sources}. A coding agent gives its own name, and Warplog sees only its tool calls."
+            f"The kernels came from {models_named(each_name)}. "
+            "A coding agent gives its own name, and Warplog sees only its tool calls."
         )
     elif session.settings.model == "manual":
         who = f"The model was {names}, by the user's own label; Warplog saw only the replies passed to it."

@@ -22,7 +22,7 @@ from agent.report.document import (
 from agent.report.part_steps import step_table
 from agent.report.part_stopping import why_stopped
 from agent.report.selection import KeySteps
-from agent.report.wording import cut, listed, micro, percent, ratio, sentence, time
+from agent.report.wording import cut, listed, micro, models_named, percent, ratio, sentence, time
 from agent.text import count, pairs
 from agent.views.words import usage
 from sandbox.models.messages import Assembly, Extraction
@@ -91,13 +91,12 @@ def _summary(run: ModelRun, extraction: Extraction) -> list[Words]:
     step = "training step" if extraction.training else "step"
     shape = f" ({cut(pairs(extraction.shape), 200)})" if extraction.shape else ""
     names = dict.fromkeys(each.shown_model_name for each in run.sessions if each.used_model)
-    writers = ["a model in a chat window" if name == "manual" else name for name in names]
     assembly = run.record.assembly
     return [
         f"One {step} of the model{shape} was profiled on {where}.",
         f"{percent(extraction.covered)} of its time was extracted, as {count(len(run.parts), 'part')}.",
-        f"The work took {count(run.budget_used, 'step')} by {cut(listed(writers), 200)} ({usage(run.spends)})."
-        if writers
+        f"The work took {count(run.budget_used, 'step')} by {cut(models_named(names), 200)} ({usage(run.spends)})."
+        if names
         else "No language model was used.",
         sentence(cut(run.stop.message, 800)) if run.stop else None,
         micro(sentence(assembly.message)) if assembly else None,

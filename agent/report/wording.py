@@ -32,6 +32,11 @@ def listed(items: Iterable[object]) -> str:
     return f"{', '.join(most)} and {last}" if most else last
 
 
+def models_named(names: Iterable[str]) -> str:
+    """A model on the manual route with no label is logged as `manual`."""
+    return listed("a model in a chat window" if name == "manual" else name for name in names)
+
+
 def steps_named(indexes: list[int]) -> str:
     """`step 3`, or `steps 1–4 and 7`."""
     runs: list[list[int]] = []

@@ -73,7 +73,8 @@ class ModuleSwap:
     """One kernel, for the modules that call it alike. `source` tests a call, and maps it to the kernel's arguments."""
 
     def __init__(self, name: str, limits: dict[str, tuple[int, int]], call: dict[str, Any]) -> None:
-        self.name, self.limits, self.operator = name, dict(limits), OPERATORS[name].custom_kernel
+        self.name, self.operator = name, OPERATORS[name].custom_kernel
+        self.limits = dict(limits)  # were it shared, torch.compile would check before every step that it still is
         self.guarded = OPERATORS[name].OPERATOR._guarded
         self.modules, self.settings, self.signature = call["modules"], call["settings"], call["signature"]
         self.types, self.traced, self.source = call["types"], call["traced"], call["source"]

@@ -26,11 +26,11 @@ _WIDE_SPREAD = 0.1  # of the median; on an idle GPU, the shipped kernels stay wi
 
 def spread_notes(case_name: str, timing: Timing) -> list[str]:
     """Other work that comes in bursts can slow most calls, and yet be absent when the judge looks for it."""
-    if (spread := (timing.high_ms - timing.low_ms) / timing.median_ms) <= _WIDE_SPREAD:
+    if timing.spread <= _WIDE_SPREAD:
         return []
     return [
-        f'On the case "{case_name}" the middle half of the calls differ by {spread:.0%}, so the time is uncertain. '
-        "The cause may be other work on the GPU, waits for the host, or work that depends on the values."
+        f'On the case "{case_name}" the middle half of the calls differ by {timing.spread:.0%}, so the time is '
+        "uncertain. The cause may be other work on the GPU, waits for the host, or work that depends on the values."
     ]
 
 
