@@ -1,7 +1,12 @@
 #include <warplog_hopper.cuh>
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define KERNEL(consumers) __global__ __cluster_dims__(CLUSTER) __launch_bounds__(128 * (consumers + 1), 1) void
+
+using Map = const CUtensorMap;
+constexpr int TILE = 64 * CONSUMERS * CLUSTER;  // a cluster's queries
+constexpr int STAGE_BYTES = 4 * KEYS * DIM;     // some keys, and the values of the keys before them
+constexpr int TRAY_BYTES = 2 * 64 * DIM;        // a warpgroup's queries, or its results
+constexpr int SHARED_BYTES = STAGES * (STAGE_BYTES + 16) + CONSUMERS * (TRAY_BYTES + 8);
 
 DEVICE uint32_t pack(float low, float high) {
     half2 pair = __floats2half2_rn(low, high);
@@ -19,69 +24,81 @@ DEVICE float row_max(float x) {
     x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
     return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
 }
-DEVICE int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
 // Stages in shared memory, which one thread fills by TMA and the consumer warpgroups read. The blocks of a cluster
 // want the same tiles, so each fetches a share and multicasts it, and a stage is free when all have released it.
-template <int stage_bytes, int stages, int consumers> struct Ring {
-    static constexpr int BYTES = stages * (stage_bytes + 16);
-    uint32_t base, stage = 0, parity = 0;
+struct Ring {
+    uint32_t base, barriers, stage = 0, parity = 0;
 
-    DEVICE Ring() {
-        extern __shared__ __align__(1024) char shared[];
-        base = smem_address(shared);
-        if (threadIdx.x < stages) {
-            mbarrier_init(full(threadIdx.x), 1);
-            mbarrier_init(empty(threadIdx.x), 4 * consumers * CLUSTER);
-            fence_mbarrier_init();
-        }
-        cluster_sync();
-    }
-    DEVICE uint32_t full(int i) { return base + stages * stage_bytes + 16 * i; }
+    DEVICE uint32_t full(int i) { return barriers + 16 * i; }
     DEVICE uint32_t empty(int i) { return full(i) + 8; }
     DEVICE void advance() {
-        if (++stage == stages) stage = 0, parity ^= 1;
+        if (++stage == STAGES) stage = 0, parity ^= 1;
     }
 
     // The producer's side.
     DEVICE void reserve() {
         mbarrier_wait(empty(stage), parity ^ 1);
-        mbarrier_arrive_expect(full(stage), stage_bytes);
+        mbarrier_arrive_expect(full(stage), STAGE_BYTES);
     }
-    DEVICE void load(int offset, const CUtensorMap& map, int rows, int column, int row, int matrix) {
-        int share = blockIdx.x % CLUSTER * (rows / CLUSTER);
-        tma_load_multicast(base + stage * stage_bytes + offset + share * 128, map, full(stage), (1 << CLUSTER) - 1,
-                           column, row + share, matrix);
+    DEVICE void load(int offset, Map& map, int column, int row, int head) {
+        int share = blockIdx.x % CLUSTER * (KEYS / CLUSTER);
+        uint32_t to = base + stage * STAGE_BYTES + offset + share * 128;
+        if (CLUSTER == 1) tma_load(to, map, full(stage), column, row, head);
+        else tma_load_multicast(to, map, full(stage), (1 << CLUSTER) - 1, column, row + share, head);
     }
     DEVICE void drain() {  // a block must outlive the last signal that its neighbour sends it
-        for (int i = 0; i < stages; i++, advance()) mbarrier_wait(empty(stage), parity ^ 1);
+        for (int i = 0; i < STAGES; i++, advance()) mbarrier_wait(empty(stage), parity ^ 1);
     }
 
     // The consumers' side.
     DEVICE uint32_t acquire() {
         mbarrier_wait(full(stage), parity);
-        return base + stage * stage_bytes;
+        return base + stage * STAGE_BYTES;
     }
-    DEVICE void release(int i) {
-        if (threadIdx.x % 32 < CLUSTER) mbarrier_arrive_cluster(cluster_address(empty(i), threadIdx.x % 32));
+    DEVICE void release() {
+        if (threadIdx.x % 32 < CLUSTER) mbarrier_arrive_cluster(cluster_address(empty(stage), threadIdx.x % 32));
+        advance();
     }
 };
 
-static CUtensorMap tile_map(void* base, int matrices, int rows, int columns, int tile_rows) {
-    return tensor_map((half*)base, {columns, rows, matrices}, {64, tile_rows / CLUSTER, 1});
-}
+// 64 rows of shared memory, on which a porter warp brings a consumer its next queries, and takes its last results
+// away. So a consumer never waits for global memory. TMA reads zeros outside a tensor, and writes nothing there.
+struct Tray {
+    uint32_t base, full, barrier, parity = 0;  // an mbarrier for the queries, and a named barrier for the results
 
-// One block on each multiprocessor, or one cluster for each tile if that is fewer.
-template <class Kernel, class... Arguments>
-static void launch(Kernel kernel, int tiles, int consumers, int bytes, cudaStream_t stream, Arguments... arguments) {
-    int device, processors;
-    cudaGetDevice(&device);
-    cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
-    kernel<<<min(tiles, processors / CLUSTER) * CLUSTER, 128 * (consumers + 1), bytes, stream>>>(arguments..., tiles);
-}
+    // The porter's side.
+    DEVICE void bring(Map& q, int row, int head) {
+        mbarrier_arrive_expect(full, TRAY_BYTES);
+        UNROLL for (int i = 0; i < DIM / 64; i++) tma_load(base + i * 64 * 128, q, full, 64 * i, row, head);
+    }
+    DEVICE void await_results() { __syncwarp(), bar_sync(barrier, 128 + 32); }
+    DEVICE void clear(Map& out, int row, int head) {
+        UNROLL for (int i = 0; i < DIM / 64; i++) tma_store(base + i * 64 * 128, out, 64 * i, row, head);
+        tma_store_commit();
+        tma_store_wait<0>();
+    }
 
-using KeyRing = Ring<4 * KEYS * DIM, STAGES, CONSUMERS>;  // a stage: some keys, and the values of the keys before them
+    // The consumer's side. A warp touches only its own 16 rows.
+    DEVICE uint32_t place(int i) {  // this lane's 16 bytes of columns 16 i to 16 i + 15, swizzled
+        uint32_t lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane % 16;
+        return base + (i / 4 * 64 + row) * 128 + ((i % 4 * 2 + lane / 16) ^ lane % 8) * 16;
+    }
+    DEVICE void take(uint32_t* q) {
+        mbarrier_wait(full, parity);
+        parity ^= 1;
+        UNROLL for (int i = 0; i < DIM / 16; i++) ldmatrix_x4(q + 4 * i, place(i));
+    }
+    DEVICE void put(const float* result, const float* factor) {
+        UNROLL for (int i = 0; i < DIM / 16; i++, result += 8) {
+            uint32_t pairs[4];
+            UNROLL for (int j = 0; j < 4; j++)
+                pairs[j] = pack(result[2 * j] * factor[j % 2], result[2 * j + 1] * factor[j % 2]);
+            stmatrix_x4(place(i), pairs);
+        }
+    }
+    DEVICE void hand_back() { fence_proxy_async_shared(), bar_arrive(barrier, 128 + 32); }
+};
 
 // The consumers use the tensor cores in turn, so that one's softmax runs beside another's products.
 DEVICE void await_turn(int group) { bar_sync(1 + group, 256); }
@@ -95,21 +112,23 @@ struct Attention {
     float scores[KEYS / 2], result[DIM / 2], top[2], total[2];
 
     // One turn: the scores of the next keys, and the present weights times their values.
-    DEVICE void multiply(KeyRing& ring, int group, bool accumulate) {
+    DEVICE void start_products(Ring& ring, int group, bool accumulate, bool scores_apart) {
         uint32_t stage = ring.acquire();
         uint64_t k = wgmma_descriptor(stage), v = wgmma_descriptor(stage + KEYS * DIM * 2, KEYS * 128);
         await_turn(group);
         wgmma_fence();
         UNROLL for (int i = 0; i < DIM / 16; i++)
             wgmma<KEYS>(scores, q + 4 * i, k + i / 4 * KEYS * 8 + i % 4 * 2, i > 0);
+        if (scores_apart) wgmma_commit();
         UNROLL for (int i = 0; i < KEYS / 16; i++)
             wgmma<DIM, half, true>(result, weights + 4 * i, v + i * 128, accumulate || i);
         wgmma_commit();
         pass_turn(group);
+    }
+    DEVICE void finish_products(Ring& ring) {
         wgmma_wait<0>();
         fence_registers(scores), fence_registers(result);
-        ring.release(ring.stage);
-        ring.advance();
+        ring.release();
     }
     DEVICE void exponentiate(float (&sums)[2]) {
         UNROLL for (int i = 0; i < KEYS / 4; i++) {
@@ -124,15 +143,28 @@ struct Attention {
         UNROLL for (int i = 4 + 2 * row; i < KEYS / 2; i += 4) most = fmaxf(most, fmaxf(scores[i], scores[i + 1]));
         return row_max(most) * SCALE;
     }
-    DEVICE void first_softmax(int keys) {  // the ragged block goes first, so that no other needs a mask
+
+    // The turn between two tiles: the old one's last values, and the new one's first keys. Those are the ragged block,
+    // so that no other needs a mask.
+    DEVICE void change_tile(Ring& ring, Tray& tray, int group, bool accumulate, int keys) {
+        tray.take(q);
+        start_products(ring, group, accumulate, true);
+        float inverse[] = {__fdividef(1, row_sum(total[0])), __fdividef(1, row_sum(total[1]))};
+        wgmma_wait<1>(), fence_registers(scores);  // the maximum is found while the last tile's last product runs
+        top[0] = largest(0), top[1] = largest(1);  // ahead of the branch, or ptxas moves it after the next wait
         if (keys < KEYS) {
             keys -= threadIdx.x % 4 * 2;
             UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = i / 4 * 8 + i % 2 < keys ? scores[i] : -INFINITY;
+            top[0] = largest(0), top[1] = largest(1);
         }
-        top[0] = largest(0), top[1] = largest(1);
+        finish_products(ring);
+        tray.put(result, inverse);  // with no branch between them, this fills the gaps between the exponentials
         exponentiate(total);
+        tray.hand_back();
     }
-    DEVICE void next_softmax() {
+    DEVICE void next_block(Ring& ring, int group, bool accumulate) {
+        start_products(ring, group, accumulate, false);
+        finish_products(ring);
         float sums[2];
         exponentiate(sums);
         if (__builtin_expect(__any_sync(~0u, sums[0] + sums[1] > 32768.f), 0)) {  // a weight may not fit in float16
@@ -145,72 +177,74 @@ struct Attention {
         }
         total[0] += sums[0], total[1] += sums[1];
     }
-    DEVICE void normalise(uint32_t (&out)[DIM / 4]) {
-        float inverse[] = {__fdividef(1, row_sum(total[0])), __fdividef(1, row_sum(total[1]))};
-        UNROLL for (int i = 0; i < DIM / 4; i++)
-            out[i] = pack(result[2 * i] * inverse[i % 2], result[2 * i + 1] * inverse[i % 2]);
-    }
 };
 
-constexpr int TILE = 64 * CONSUMERS * CLUSTER;  // a cluster's queries
+__global__ __cluster_dims__(CLUSTER) __launch_bounds__(128 * (CONSUMERS + 1), 1) void
+attend(__grid_constant__ Map q, __grid_constant__ Map k, __grid_constant__ Map v, __grid_constant__ Map out,
+       int seq, int tiles) {
+    extern __shared__ __align__(1024) char shared[];  // the stages, the trays, and then the mbarriers of each
+    const uint32_t trays = smem_address(shared) + STAGES * STAGE_BYTES, barriers = trays + CONSUMERS * TRAY_BYTES;
+    Ring ring = {smem_address(shared), barriers};
+    auto tray_of = [&](uint32_t i) { return Tray{trays + i * TRAY_BYTES, ring.full(STAGES) + 8 * i, 8 + i}; };
+    if (threadIdx.x == 0) {
+        for (int i = 0; i < STAGES; i++)
+            mbarrier_init(ring.full(i), 1), mbarrier_init(ring.empty(i), 4 * CONSUMERS * CLUSTER);
+        for (int i = 0; i < CONSUMERS; i++) mbarrier_init(tray_of(i).full, 1);
+        fence_mbarrier_init();
+    }
+    cluster_sync();
 
-KERNEL(CONSUMERS) attend(const __grid_constant__ CUtensorMap k, const __grid_constant__ CUtensorMap v,
-                         const uint32_t* __restrict__ q, uint32_t* __restrict__ out, int seq, int tiles) {
-    KeyRing ring;
-    const int group = warpgroup(), first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
     const int blocks = (seq + KEYS - 1) / KEYS, tiles_per_head = (seq + TILE - 1) / TILE;
+    // There is one more change than there are tiles: the first has no results worth keeping, and the last no queries.
+    const int first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER, end = tiles + stride;
     if (group == CONSUMERS) {
         setmaxnreg_dec<40>();
-        if (threadIdx.x % 128) return;
-        int last_head = 0, last_key = 0;
-        auto fill = [&](int head, int key) {
-            ring.reserve();
-            UNROLL for (int i = 0; i < DIM / 64; i++) {
-                ring.load(i * KEYS * 128, k, KEYS, 64 * i, key, head);
-                ring.load((DIM / 64 + i) * KEYS * 128, v, KEYS, 64 * i, last_key, last_head);
+        const bool leader = threadIdx.x % 32 == 0;
+        if (warp % 4 < CONSUMERS) {  // a porter
+            Tray tray = tray_of(warp % 4);
+            const int offset = (blockIdx.x % CLUSTER * CONSUMERS + warp % 4) * 64;
+            for (int tile = first, last = -1; tile < end; last = tile, tile += stride) {
+                if (leader) tray.bring(q, tile % tiles_per_head * TILE + offset, tile / tiles_per_head);
+                tray.await_results();
+                if (leader && last >= 0) tray.clear(out, last % tiles_per_head * TILE + offset, last / tiles_per_head);
             }
-            ring.advance();
-            last_head = head, last_key = key;
-        };
-        for (int tile = first; tile < tiles; tile += stride)
-            for (int block = blocks - 1; block >= 0; block--) fill(tile / tiles_per_head, block * KEYS);
-        fill(0, 0);  // for the last values
-        ring.drain();
+        } else if (warp % 4 == CONSUMERS && leader) {  // the producer
+            int last_head = 0, last_key = 0;
+            auto fill = [&](int head, int key) {
+                ring.reserve();
+                UNROLL for (int i = 0; i < DIM / 64; i++) {
+                    ring.load(i * KEYS * 128, k, 64 * i, key, head);
+                    ring.load((DIM / 64 + i) * KEYS * 128, v, 64 * i, last_key, last_head);
+                }
+                ring.advance();
+                last_head = head, last_key = key;
+            };
+            for (int tile = first; tile < tiles; tile += stride)
+                for (int block = blocks - 1; block >= 0; block--) fill(tile / tiles_per_head, block * KEYS);
+            fill(0, 0);  // for the last values
+            ring.drain();
+        }
     } else {
         setmaxnreg_inc<232>();
         Attention state = {};
-        const int my_row = (blockIdx.x % CLUSTER * CONSUMERS * 4 + threadIdx.x / 32) * 16 + threadIdx.x % 32 / 4;
-        // Calls visit(i, index) for each pair of halves that this thread has of a tile's queries or results.
-        auto for_pairs = [&](int tile, auto visit) {
-            int row = tile % tiles_per_head * TILE + my_row;
-            long start = (long(tile / tiles_per_head) * seq + row) * (DIM / 2) + threadIdx.x % 4;
-            UNROLL for (int lower = 0; lower < 2; lower++)
-                if (tile < tiles && row + 8 * lower < seq)
-                    UNROLL for (int i = 0; i < DIM / 8; i++) visit(2 * i + lower, start + lower * 4 * DIM + 4 * i);
-        };
-        auto load_queries = [&](int tile) { for_pairs(tile, [&](int i, long at) { state.q[i] = q[at]; }); };
-
-        load_queries(first);
+        Tray tray = tray_of(group);
         if (group == CONSUMERS - 1) pass_turn(group);
-        state.multiply(ring, group, false);
-        for (int tile = first; tile < tiles; tile += stride) {
-            for_pairs(tile + stride, [&](int i, long at) {
-                if (i % 8 < 2) asm volatile("prefetch.global.L2 [%0];" ::"l"(q + at));
-            });
-            for (int block = 0; block < blocks; block++) {
-                if (block == blocks - 1) load_queries(tile + stride);
-                if (block == 0) state.first_softmax(seq - (blocks - 1) * KEYS);
-                else state.next_softmax();
-                state.multiply(ring, group, block > 0);
-            }
-            uint32_t pairs[DIM / 4];
-            state.normalise(pairs);
-            for_pairs(tile, [&](int i, long at) { out[at] = pairs[i]; });
+        for (int tile = first; tile < end; tile += stride) {
+            state.change_tile(ring, tray, group, blocks > 1, seq - (blocks - 1) * KEYS);
+            if (tile < tiles)
+                for (int block = 1; block < blocks; block++) state.next_block(ring, group, block > 1);
         }
     }
 }
 
-extern "C" void attention(uint32_t* q, void* k, void* v, uint32_t* out, int heads, int seq, cudaStream_t stream) {
-    launch(attend, heads * ((seq + TILE - 1) / TILE), CONSUMERS, KeyRing::BYTES, stream,
-           tile_map(k, heads, seq, DIM, KEYS), tile_map(v, heads, seq, DIM, KEYS), q, out, seq);
+extern "C" void attention(half* q, half* k, half* v, half* out, int heads, int seq, cudaStream_t stream) {
+    int device, processors, tiles = heads * ((seq + TILE - 1) / TILE);
+    cudaGetDevice(&device);
+    cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
+    cudaFuncSetAttribute(attend, cudaFuncAttributeMaxDynamicSharedMemorySize, SHARED_BYTES);
+    auto map = [&](half* base, int rows) { return tensor_map(base, {DIM, seq, heads}, {64, rows, 1}); };
+    // One block on each multiprocessor, or one cluster for each tile if that is fewer.
+    attend<<<min(tiles, processors / CLUSTER) * CLUSTER, 128 * (CONSUMERS + 1), SHARED_BYTES, stream>>>(
+        map(q, 64), map(k, KEYS / CLUSTER), map(v, KEYS / CLUSTER), map(out, 64), seq, tiles);
 }
