@@ -22,7 +22,8 @@ keep nothing of them anywhere else, and leave `prepared` as it is."""
 _GRADIENTS = """\
 **Gradients.** Forward and backward are checked and timed together. {} arrive with `requires_grad`, and the judge calls
 `torch.autograd.grad` on the result with a random upstream gradient. So wrap your kernels in a
-`torch.autograd.Function`. Each gradient is held to the same accuracy as an output. Peak memory is measured too: keep it
+`torch.autograd.Function`. Each gradient is held to the same accuracy as an output. On a small shape the kernel is also
+called under `torch.no_grad()`, and with each of them alone requiring a gradient. Peak memory is measured too: keep it
 near that of the peer that needs least. But do not save memory by overwriting the upstream gradient, even if a peer
 does. In a model other operations may share it, so it would have to be copied for you at every step."""
 

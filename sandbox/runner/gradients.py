@@ -42,6 +42,21 @@ def with_gradients(
     return call
 
 
+def one_by_one(forward: Function, positions: Mapping[str, int]) -> Function:
+    """The same output, put together from a call with no gradient and a call for each one alone."""
+
+    def call(data: Any) -> dict[str, Any]:
+        *arguments, upstream = data
+        with torch.no_grad():
+            found = {"return": forward(tuple(arguments))}
+        for name, at in positions.items():
+            spare = tree.mapped(upstream, lambda _, leaf: leaf.clone() if _is_float(leaf) else leaf)
+            found = with_gradients(forward, {name: at}, lambda: None)((*arguments, spare)) | found
+        return found
+
+    return call
+
+
 def _is_float(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
 

@@ -13,7 +13,7 @@ import torch
 
 from . import driver, loader, timeline, wire
 from .calls import Caller, Violation
-from .gradients import with_gradients
+from .gradients import one_by_one, with_gradients
 
 Message = dict[str, Any]
 
@@ -125,6 +125,8 @@ class Server:
         forward = kernel if chosen is None else lambda data: kernel(data, self._prepared[request["kernel"], chosen])
         if not request["gradients"]:
             return forward
+        if request.get("one_by_one"):
+            return one_by_one(forward, request["gradients"])
         return with_gradients(forward, request["gradients"], between_passes, interleaves=bool(request.get("audit")))
 
 

@@ -30,7 +30,7 @@ class TrainingFile(SmallFile):
         arguments = super().draw(case, seed, device)
         key = f"{case.params} {layout(arguments)}"  # packed inputs of one length may hold more or fewer sequences
         if key not in self._results:
-            self._results[key] = tree_map(_blueprint, self._forward(arguments))
+            self._results[key] = _blueprint(self._forward(arguments))
         return (*arguments, tree_map(lambda like: like and like.drawn(device), self._results[key]))
 
     def compute(self, data: Data) -> Data:
@@ -76,5 +76,10 @@ class _Upstream:
         return values + values.sgn() / 2 if values.numel() == 1 else values  # a loss's must not be nearly zero
 
 
-def _blueprint(leaf: Any) -> _Upstream | None:
-    return _Upstream(leaf) if floats_in(leaf) else None
+def _blueprint(result: Any) -> Any:
+    """In plain containers: a kernel cannot import a named tuple of the problem's."""
+    if isinstance(result, tuple | list):
+        return tuple(map(_blueprint, result))
+    if isinstance(result, dict):
+        return {key: _blueprint(item) for key, item in result.items()}
+    return _Upstream(result) if floats_in(result) else None

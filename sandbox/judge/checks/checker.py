@@ -13,6 +13,10 @@ from sandbox.judge.runners.shared_buffers import SharedBuffers
 from sandbox.verdict import Accuracy, Checks
 
 _MOST_COMPLAINTS = 2
+_ONE_BY_ONE = (
+    "\nIn this check the result came from a call under torch.no_grad(), and each gradient from a call in which no "
+    "other argument required one, as with frozen weights."
+)
 
 
 class Checker:
@@ -57,6 +61,8 @@ class Checker:
         """Each shape twice: an autotuner's trials on the first call can fill in what the chosen kernel leaves out."""
         for number in (0, 1) if self._is_strict else ():
             self._part("shapes", kernel, buffers, self._cases.suite.shapes, number)
+        if self._is_strict and self._cases.problem.gradients and not self._complaints:
+            self._part("shapes", kernel, buffers, (self._cases.suite.shapes or self._cases.timed)[:1], one_by_one=True)
 
     def another_seed(self, candidate: LoadedKernel) -> None:
         """For a kernel that will not be timed, in place of the calls that timing would have checked."""
@@ -73,15 +79,18 @@ class Checker:
         number: int = 0,
         *,
         slack: bool = False,
+        one_by_one: bool = False,
     ) -> None:
         for case in cases:
             if part in self._complaints:
                 return
             try:
-                kernel.call(buffers, case, self._cases.oracle.expected(case, number), audit=True, slack=slack)
+                expected = self._cases.oracle.expected(case, number)
+                kernel.call(buffers, case, expected, audit=True, slack=slack, one_by_one=one_by_one)
                 self._passed("structure", part, *["inputs_unchanged"] * self._is_strict)
                 self._passed(*["new_outputs"] * self._cases.problem.needs_new_outputs)
             except Wrong as wrong:
+                wrong.message += _ONE_BY_ONE * one_by_one
                 self._complaints.setdefault(wrong.check or part, wrong.message)
                 setattr(self.checks, wrong.check or part, False)
                 if wrong.check == "structure":

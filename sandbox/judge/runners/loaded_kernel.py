@@ -20,6 +20,7 @@ from sandbox.judge.runners.pool import share_compiled
 from sandbox.judge.runners.replies import RunnerReply, RunnerReport
 from sandbox.judge.runners.runner_client import Runner
 from sandbox.judge.runners.shared_buffers import SharedBuffers
+from sandbox.runner import tree
 
 CALL_SECONDS, COMPILE_SECONDS = 60, 300
 _BACKWARD_LEAD_IN_US = 4000  # a runner that has just woken needs about 2 ms to queue a compiled function's two passes
@@ -197,16 +198,19 @@ class LoadedKernel:
         audit: bool = False,
         slack: bool = False,
         turn: Turn | None = None,
+        one_by_one: bool = False,
     ) -> Sample:
         """One call, on `expected`'s input if that is given and else on a fresh one. The runner cannot tell which.
 
         Where memory is tight, the judge and each runner take turns with it, and give it back afterwards.
+        With `one_by_one`, the result and each gradient come from calls of their own.
         """
         machine = self.machine
         is_tight = self._oracle.problem.fills_device or (audit and machine.is_nearly_full())
         if is_tight and not audit:
             self._rehearse(buffers, case)
         request = self._pack(buffers, case, expected, slack=slack, is_tight=is_tight, turn=turn)
+        request["one_by_one"] = one_by_one
         is_disturbed = not audit and machine.is_busy()
         reply, wall_ms = self._exchange(buffers, case, request, lead_in=lead_in, audit=audit)
         # Before the runner is woken again, or it could mend what it changed.
@@ -264,7 +268,8 @@ class LoadedKernel:
             raise Wrong(f"on {describe(case)}: {damage}.", check="inputs_unchanged", found=self.comparison)
         if complaint:
             raise Wrong(f"on {describe(case)}: {complaint}", found=self.comparison)
-        self.checked.add(case, buffers.data(), self._structure)
+        result = tree.mapped(self._structure, lambda path, leaf: got[path] if type(leaf) in tree.PLAIN else leaf)
+        self.checked.add(case, buffers.data(), result)
 
 
 def load_together(kernels: Sequence[LoadedKernel], *, releases_gpu: bool = True) -> list[Failure | None]:
