@@ -15,6 +15,7 @@ def checked(verdict: Verdict | None) -> dict[str, Any]:
         "architecture": "cpu",
         "interpreted": False,
         "sizes_vary": False,
+        "overwrites_upstream": False,
         "unchecked": "the kernel has passed no check",
         "calls": [],
     }
@@ -26,6 +27,7 @@ def checked(verdict: Verdict | None) -> dict[str, Any]:
         "architecture": (verdict.environment and verdict.environment.arch) or ("an unknown GPU" if on_gpu else "cpu"),
         "interpreted": verdict.execution == "interpreted",
         "sizes_vary": verdict.size == "full",
+        "overwrites_upstream": verdict.overwrites_upstream,
         "unchecked": "" if verdict.checked_calls else "the log does not say which shapes were checked",
     }
     slower = _slower(verdict) if on_gpu else []

@@ -104,3 +104,19 @@ def test_a_reference_that_takes_gradients_itself(body):
     problem = f"import torch\nfrom torch.autograd import grad\ndef reference(x):\n    {body}\n"
     fast, x = load(problem + "def generate_input():\n    return torch.randn(8)\n"), torch.randn(8)
     assert_close(torch.compile(fast.reference, backend="aot_eager", fullgraph=True)(x), x.cos())
+
+
+def test_a_returned_output_argument_stays_the_callers_tensor():
+    fast, x, out = load(IN_PLACE, IN_PLACE_KERNEL), torch.randn(8, 4), torch.zeros(8, 4)
+    torch.compile(lambda x, out: fast.reference(x, out)[0].add_(1), backend="aot_eager", fullgraph=True)(x, out)
+    assert_close(out, x.flip(0) + 1)
+
+
+def test_a_compiled_transform_gets_the_reference(lenient):
+    fast, x, w = load(RMS, RMS_KERNEL), torch.randn(9, 8), torch.randn(8)
+
+    def tangent(function):
+        return torch.func.jvp(lambda x: function(x, w), (x,), (torch.ones_like(x),))[1]
+
+    with pytest.warns(UserWarning, match="torch.func"):
+        assert_close(torch.compile(tangent, backend="aot_eager")(fast.rms), tangent(fast.OPERATOR.problem.rms))

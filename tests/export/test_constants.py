@@ -156,3 +156,12 @@ def test_a_rehearsal_shares_context_variables_such_as_tritons_allocator(monkeypa
         operators.guarded.kernel(X.device)
     operators._rehearse(*operators.select((X, weight, 1e-6))[1])
     assert len(fast.CALLS) == agree(fast, weight) == 1
+
+
+def test_a_compiled_step_that_uses_a_constant_and_then_updates_it(fast):
+    weight = torch.nn.Parameter(torch.randn(8), requires_grad=False)
+    step = torch.compile(lambda: (fast.rms(X, weight), weight.add_(1))[0], backend="aot_eager", fullgraph=True)
+    for function in (fast.rms, torch.compile(fast.rms, backend="aot_eager", fullgraph=True)):
+        for _ in range(2):
+            assert_close(fast.OPERATOR.problem.rms(X, weight), step())
+            assert agree(fast, weight, function=function) == agree(fast, weight, weight, function=function)

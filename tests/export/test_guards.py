@@ -292,3 +292,11 @@ def test_a_repeated_write_is_counted_and_may_not_overlap(lenient):
         with warnings.catch_warnings(action="ignore"):
             fast.reference(both[first], both[second])
         assert_close(both[second], expected)
+
+
+@pytest.mark.parametrize("second", ["x.clone()", "x"])
+def test_an_input_is_returned_only_where_the_reference_returns_it(second):
+    problem = RMS.replace("+ eps) * w", f"+ eps) * w, {second}")
+    fast, x = load(problem, "def custom_kernel(data):\n    return data[0] * 2, data[0]\n"), torch.randn(9, 8)
+    for _ in range(6):  # beyond the first calls, which are watched
+        assert (fast.rms(x, torch.ones(8))[1].data_ptr() == x.data_ptr()) == (second == "x")

@@ -96,3 +96,68 @@ def generate_input():
 def test_a_kernel_that_saves_in_one_buffer_for_all_layers_is_wrong(judged):
     with pytest.raises(AssertionError, match="grad"):
         judged(test_training.PROBLEM, test_training.SHARING)
+
+
+SCALE = """
+import torch
+def scale(x, w):
+    return x * w
+reference = scale
+def generate_input(rows):
+    return torch.randn(rows, 8), torch.randn(8)
+SHAPES = [{"rows": 16}]
+TEST_SHAPES = [{"rows": 3}]
+GRADIENTS = ["x", "w"]
+"""
+SCALE_KERNEL = """
+import torch
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x * w
+
+    @staticmethod
+    def backward(ctx, upstream):
+        x, w = ctx.saved_tensors
+        by_weight = (upstream * x).sum(0)
+        return upstream.mul_(w), by_weight
+
+def custom_kernel(data):
+    return Scale.apply(*data)
+"""
+
+
+def test_an_overwritten_gradient_is_copied_though_the_first_pass_leaves_it_as_it_was(judged):
+    fast = imported(judged(SCALE, SCALE_KERNEL))
+    for value in (1.0, 2.0):
+        x, skip, upstream = torch.randn(3, 3, 8)
+        weight = torch.full((8,), value, requires_grad=True)
+        (skip.requires_grad_() * 1 + fast.scale(x.requires_grad_(), weight)).backward(upstream.clone())
+        assert_close((skip.grad, x.grad), (upstream, upstream * value))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("(upstream * x).sum(0)", "(upstream * x).sum(0) * ctx.needs_input_grad[0]"),
+        ("Scale.apply(*data)", "Scale.apply(*data) if torch.is_grad_enabled() else data[0] + data[1]"),
+    ],
+)
+def test_a_kernel_is_checked_with_frozen_arguments_and_with_no_gradient(judged, right, wrong):
+    with pytest.raises(AssertionError, match="as with frozen weights"):
+        judged(SCALE, SCALE_KERNEL.replace(right, wrong))
+
+
+def test_a_training_problem_may_return_a_named_tuple_of_its_own(judged):
+    problem = SCALE.replace("return x * w", "return Pair(x * w, x + w)")
+    fast = imported(judged(f"import collections\nPair = collections.namedtuple('Pair', 'y z')\n{problem}", None))
+    assert_close(fast.scale(torch.ones(3, 8), torch.ones(8)).z, torch.full((3, 8), 2.0))
+
+
+def test_a_count_in_the_result_is_not_frozen_by_torch_compile(judged, lenient):
+    fast = imported(judged(RMS.replace("+ eps) * w", "+ eps) * w, int((x > 1).sum())"), None))
+    x, w = torch.full((9, 8), 2.0), torch.ones(8)
+    compiled = torch.compile(fast.rms, backend="aot_eager")
+    with pytest.warns(UserWarning, match="depends on the tensors' values"):
+        assert [fast.rms(x, w)[1], compiled(x, w)[1], compiled(-x, w)[1]] == [72, 72, 0]

@@ -111,3 +111,23 @@ def test_the_rules_of_kernelbenchs_static_check_are_named():
     [plain] = export_of(PROBLEM, KERNEL).warnings
     [cuda] = export_of(PROBLEM, "from warplog_cuda import build\nbuild('__global__ void k() {}')\n").warnings
     assert "code_bypass" in plain and "cuda_impl" not in plain and "cuda_impl" in cuda
+
+
+def test_an_overridden_method_is_used(lenient):
+    problem = PROBLEM.replace("* self.gain", "* self.scale()\n\n    def scale(self):\n        return self.gain")
+    fast = load(problem, KERNEL)
+
+    class Louder(fast.ModelNew):
+        def scale(self):
+            return self.gain * 3
+
+    model = Louder(24)
+    with pytest.warns(UserWarning, match="the method scale"):
+        assert_close(model(X), fast.OPERATOR.problem.Model.forward(model, X))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_jit_traces_the_original(lenient):
+    ours, theirs = pair(load(PROBLEM, KERNEL), 24)
+    with pytest.warns(UserWarning, match="torch.jit"):
+        assert_close(torch.jit.trace(ours, X)(X * 2), theirs(X * 2))

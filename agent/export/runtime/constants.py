@@ -18,6 +18,7 @@ MOST_CHANGES = 3  # each costs a compilation, so after so many the operator stay
 class PreparedEntry:
     made: tuple[Any, Any] | None = None  # the constants' state, and what `prepare` made of it
     watched_at: int = -1  # the watch's count when a CUDA graph last took that
+    doubtful_at: set[int] = field(default_factory=set)  # the sites that made it, while each may yet write a constant
     storages: set[int] = field(default_factory=set)
     captured: dict[int, Any] = field(default_factory=dict)  # CUDA graphs hold addresses inside these
     watchers: list[Any] = field(default_factory=list)  # weak references that remove this entry
@@ -93,7 +94,9 @@ class PreparedConstants:
         """`given` are the caller's constants, and `used` the same in the layout that the kernel needs.
 
         Compiled code rewrites its temporaries without a new version, so there (`site` is not 0) what is not a
-        parameter counts as the same only if it is the same object, at the same place in the graph.
+        parameter counts as the same only if it is the same object, at the same place in the graph. It also gives a
+        parameter its new version before it writes it. So what a site made is used again only once that site has come
+        by twice with one version, which shows that its graph writes none.
         """
         tensors: list[torch.Tensor] = []
         key: list[Any] = [fingerprint(given.values(), tensors)]
@@ -110,14 +113,18 @@ class PreparedConstants:
         entry = self._entries.get(tuple(key)) or self._add(tuple(key), owners)
         is_capturing = is_captured(tensors)
         made = entry.made  # another thread may clear it
-        if made is None or made[0] != state:
+        is_current = made is not None and made[0] == state
+        if is_current and site in entry.doubtful_at:
+            entry.doubtful_at = set()
+        if made is None or not is_current or entry.doubtful_at:
             if is_capturing:  # the work is only recorded, so its result is of use to this graph alone
                 if site and all(isinstance(tensor, torch.nn.Parameter) for tensor in tensors):
                     self.watch.note_change()  # they were replaced: compile again, or each replay would prepare them
                 with torch.no_grad():
                     return prepare(used)
-            made = None
+            made, earlier = None, entry.doubtful_at if is_current else set()
             self._clear(entry)
+            entry.doubtful_at = earlier | {site} if site else set()
             with torch.inference_mode(False), torch.no_grad():
                 own = entry.storages = set(map(storage_id, tensors))
                 lent = (_borrowed(each) if storage_id(each) in own else each.detach() for each in tensors_of(used))

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from .embedded import EmbeddedModules
-from .guards import GuardedKernel
+from .gradients import is_transformed
+from .guards import TRANSFORMED, GuardedKernel
 from .library import LibraryOperators, while_tracing
 from .model import CheckedModel
 from .own_backward import OwnBackward
@@ -40,17 +41,13 @@ class ExportedOperator:
     def __call__(self, data: Any) -> Any:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             return self._operators(data)
-        if (
-            torch._C._are_functorch_transforms_active()
-            or torch.autograd.forward_ad._current_level >= 0
-            or torch._C._is_tracing()
-        ):
-            return self._guarded.fall_back("torch.func, forward-mode AD and torch.jit cannot see into a kernel", data)
+        if is_transformed():
+            return self._guarded.fall_back(TRANSFORMED, data)
         return self._guarded.call(data)  # in eager mode the dispatcher would only cost time
 
     def model_data(self, model: Any, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...] | None:
         """The kernel's `data` for a call of `ModelNew`, or None if its original `forward` has to run."""
-        data = model._unchecked or self.model.data(model, inputs, named)
+        data = model._unchecked or (TRANSFORMED if torch.jit.is_tracing() else self.model.data(model, inputs, named))
         if isinstance(data, str):
             self._report_fallback(data)
             return None

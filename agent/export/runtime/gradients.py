@@ -24,6 +24,15 @@ def under_autocast(autocast: Autocast) -> contextlib.AbstractContextManager[Any]
     return torch._C._DisableAutocast()
 
 
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode AD or torch.jit.trace is at work."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
 def reference_gradients(
     reference: Callable[[list[torch.Tensor]], Any],
     tensors: Sequence[torch.Tensor],
@@ -105,13 +114,14 @@ class UpstreamGuard:
     """A hook before the kernel's own backward pass, which the judge gave contiguous gradients and let overwrite them.
 
     Autograd's may be expanded, as that of `.sum()` is, or shared, as that of `a + b` is. So the kernel gets a copy
-    of each until a backward pass has shown that it leaves that one as it is.
+    of each until a backward pass has shown that it leaves that one as it is. If the judge saw it overwrite one, it
+    always gets copies: a pass may show nothing, as when it multiplies by a weight that starts at 1.
 
     A kernel may also use up what its forward pass saved, which autograd cannot see. `repeats` says that it does not.
     """
 
-    def __init__(self, repeats: Callable[[], bool]) -> None:
-        self._repeats = repeats
+    def __init__(self, repeats: Callable[[], bool], always_copies: bool) -> None:
+        self._repeats, self._always_copies = repeats, always_copies
         self._overwrites: dict[int, bool] = {}  # by position, for those that have been watched
         self._watched_pass = -1
 
@@ -132,7 +142,7 @@ class UpstreamGuard:
                 handed[at] = laid_out(gradient)
             elif gradient is not None:
                 handed[at] = copy = gradient.clone(memory_format=torch.contiguous_format)
-                if at not in self._overwrites:
+                if at not in self._overwrites and not self._always_copies:
                     unknown[at] = gradient, copy
         if (
             unknown

@@ -6,7 +6,7 @@ import inspect
 import os
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,7 @@ from .trees import (
 _MOST_PLANS, _MOST_REPEATS = 4096, 8  # the latter for one shape of the first tensor
 _WATCHED_CALLS = 3  # a kernel that has returned new memory so many times in a row is trusted to go on
 IN_PLACE_GRADIENTS = "the function writes an argument, and gradients are needed"
+TRANSFORMED = "torch.func, forward-mode AD and torch.jit cannot see into a kernel"
 
 
 @dataclass
@@ -53,6 +54,7 @@ class CallPlan:
     gpu: int | None = None
     autocast: bool = False
     has_run: bool = False
+    may_return_input: bool | None = None  # as the reference does; None until the kernel has returned one
     calls_to_watch: int = _WATCHED_CALLS
     remembered: set[Any] = field(default_factory=set)  # the states of autograd in which it has a repeat
 
@@ -77,6 +79,15 @@ def _held_elsewhere(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> 
     counts, given = Counter(map(storage_id, outputs)), set(map(storage_id, inputs))
     # One more reference is that of the storage's Python object.
     return {key for key, count in counts.items() if key not in given and torch._C._storage_Use_Count(key) > count + 1}
+
+
+@contextlib.contextmanager
+def _without_values(data: Any, tensors: list[torch.Tensor]) -> Iterator[Any]:
+    """`data` with fake tensors. A block that fails, as when the reference looks at values, just ends."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with contextlib.suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        yield with_tensors(data, (torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in tensors))
 
 
 def _takes_prepared(kernel: Any) -> bool:
@@ -108,6 +119,8 @@ class GuardedKernel:
         self._results: dict[Any, Any] = {
             (repr(call["arguments"]), None): call["result"] for call in record["calls"] if "result" in call
         }
+        distinct = {repr((call["arguments"], call["result"])) for call in record["calls"] if "result" in call}
+        self.results_vary = len(distinct) > len(self._results)  # a plain value in them depends on the tensors' values
         self.fallbacks = 0
 
     def kernel(self, device: torch.device) -> Any:
@@ -232,18 +245,23 @@ class GuardedKernel:
 
     def _ignores_autocast(self, data: Any, tensors: list[torch.Tensor]) -> bool:
         """Whether the reference returns the same dtypes as it does without autocast."""
-        from torch._subclasses.fake_tensor import FakeTensorMode
+        dtypes = []
+        with _without_values(data, tensors) as fake:
+            for autocast in (autocast_of(tensors[0].device.type), None):
+                with under_autocast(autocast):
+                    dtypes.append([output.dtype for output in tensors_of(self.reference(fake))])
+        return len(dtypes) == 2 and dtypes[0] == dtypes[1]
 
-        try:
-            with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-                blanks = (torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in tensors)
-                fake, dtypes = with_tensors(data, blanks), []
-                for autocast in (autocast_of(tensors[0].device.type), None):
-                    with under_autocast(autocast):
-                        dtypes.append([output.dtype for output in tensors_of(self.reference(fake))])
-        except Exception:  # the reference looks at values
-            return False
-        return dtypes[0] == dtypes[1]
+    def _borrowed_inputs(self, plan: CallPlan, data: Any, tensors: list[torch.Tensor], result: Any) -> set[int]:
+        """The storages of inputs that the kernel returns where the reference does not. The caller may write to them."""
+        read = set(map(storage_id, tensors)) - {storage_id(tensors[position]) for position in plan.written}
+        borrowed = read.intersection(map(storage_id, tensors_of(result)))
+        if borrowed and plan.may_return_input is None:
+            plan.may_return_input = False
+            with _without_values(data, tensors) as fake:
+                returned = list(map(storage_id, tensors_of(self.reference(fake))))
+                plan.may_return_input = any(storage_id(each) in returned for each in tensors_of(fake))
+        return set() if plan.may_return_input else borrowed
 
     def _run(self, plan: CallPlan, data: Any, tensors: list[torch.Tensor], site: int, given: Any) -> Any:
         if plan.refusal:
@@ -289,13 +307,15 @@ class GuardedKernel:
             return self.fall_back(plan.refusal, data)
         plan.has_run = True
 
+        if borrowed := (trains or plan.calls_to_watch) and self._borrowed_inputs(plan, data, laid, result):
+            result = with_tensors(result, (t.clone() if storage_id(t) in borrowed else t for t in tensors_of(result)))
         if trains:
             self._guard_backward(plan, self._upstream_guards(plan, data, tensors), data, result)
         elif plan.calls_to_watch:
             outputs = [each if any(each is t for t in laid) else each.detach() for each in tensors_of(result)]
             result = with_tensors(result, iter(outputs))
             kept = _held_elsewhere(outputs, laid)
-            plan.calls_to_watch = _WATCHED_CALLS if kept else plan.calls_to_watch - 1
+            plan.calls_to_watch = _WATCHED_CALLS if kept or borrowed else plan.calls_to_watch - 1
             result = with_tensors(result, (each.clone() if storage_id(each) in kept else each for each in outputs))
         for position in plan.written:
             original, stand_in = tensors[position], laid[position]
@@ -304,7 +324,7 @@ class GuardedKernel:
             else:
                 original.copy_(stand_in)
                 result = with_tensors(result, iter([original if t is stand_in else t for t in tensors_of(result)]))
-        if laid is tensors and not site and (trains or not plan.calls_to_watch):
+        if laid is tensors and not site and not borrowed and (trains or not plan.calls_to_watch):
             self._remember(plan, data, tensors, trains)
         return result
 
@@ -357,7 +377,7 @@ class GuardedKernel:
                 return plan.kernel.custom_kernel(drawn, *prepared)
 
             repeats = functools.cache(lambda: backward_repeats(forward, outline, needs, device))
-            plan.upstream[needs] = defaultdict(lambda: UpstreamGuard(repeats))
+            plan.upstream[needs] = defaultdict(lambda: UpstreamGuard(repeats, self.record["overwrites_upstream"]))
         return plan.upstream[needs]
 
     def _guard_backward(self, plan: CallPlan, guards: dict[int, UpstreamGuard], data: Any, result: Any) -> None:

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from .constants import MOST_CHANGES
-from .gradients import autocast_of, reference_gradients, under_autocast
-from .guards import IN_PLACE_GRADIENTS, GuardedKernel
+from .gradients import autocast_of, is_transformed, reference_gradients, under_autocast
+from .guards import IN_PLACE_GRADIENTS, TRANSFORMED, GuardedKernel
 from .record import example_of
 from .trees import leaves_of, tensors_of, unshared, with_tensors
 
@@ -133,6 +133,7 @@ class LibraryOperators:
         self.library = torch.library.Library("warplog", "FRAGMENT")
         self.own_backward: Any = None
         self._outlines: dict[str, tuple[Any, ...]] = {}  # of the latest result, by form
+        self._returned: dict[str, tuple[tuple[int, int], ...]] = {}  # which outputs are which written arguments
         self._sites = itertools.count(1)
         self._constants = tuple(guarded.record["arguments"].index(name) for name in guarded.record["constants"])
         self._watch = guarded.prepared.watch if guarded.prepared else None
@@ -160,8 +161,11 @@ class LibraryOperators:
         operator, arguments = self.select(data)
         if operator is None:
             return self.guarded.reference(data)
-        outputs = operator(*arguments)
-        return put_together(self._outline(arguments[-1]), {"tensor": outputs})
+        outputs = list(operator(*arguments))
+        outline, returned = self._outline(arguments[-1])
+        for position, written in returned:
+            outputs[position] = arguments[0][written]
+        return put_together(outline, {"tensor": outputs})
 
     def select(self, data: Any) -> tuple[Any, tuple[Any, ...]]:
         """The operator for a call and its arguments, or None where the reference has to be traced."""
@@ -200,8 +204,13 @@ class LibraryOperators:
     ) -> tuple[str, str, tuple[int, ...]]:
         """`is_compiling` comes from traced code: asked here, torch 2.11 would say no."""
         guarded, marker = self.guarded, object()
-        if not device_type:
-            guarded.report_fallback("an operator takes only tensors and plain values in tuples, lists and dicts")
+        obstacles = {
+            "an operator takes only tensors and plain values in tuples, lists and dicts": not device_type,
+            "a plain value in the result depends on the tensors' values": guarded.results_vary,
+            TRANSFORMED: is_transformed(),
+        }
+        if reason := next(filter(obstacles.get, obstacles), None):
+            guarded.report_fallback(reason)
             return "", "", ()
         numbers: dict[int, int] = collections.defaultdict(int)
         blanks = {"tensor": [marker] * len(needs), "int": numbers, "float": numbers}
@@ -218,7 +227,7 @@ class LibraryOperators:
 
     @while_tracing
     def _outline(self, form: str) -> tuple[Any, ...]:
-        return self._outlines[form]
+        return self._outlines[form], self._returned.get(form, ())
 
     def results(self, result: Any, form: str) -> list[torch.Tensor]:
         """The tensors of `result`. How to put them together again is noted."""
@@ -260,11 +269,14 @@ class LibraryOperators:
         """The result's shapes: those of a known call, or else from the reference, on tensors without values."""
         from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-        first, autocast = tensors[0], read_form(form)["autocast"]
+        first, autocast, written = tensors[0], read_form(form)["autocast"], read_form(form)["written"]
         data = data_of(tensors, ints, floats, form)
         with contextlib.suppress(Exception), _lenient(first), autograd_allowed(), under_autocast(autocast):
-            if (known := self.guarded.known_result(data, autocast)) is None:
-                result = self.guarded.reference(with_tensors(data, map(torch.clone, tensors)))
+            if (known := self.guarded.known_result(data, autocast)) is None or written:
+                copies = [tensor.clone() for tensor in tensors]
+                result = self.guarded.reference(with_tensors(data, iter(copies)))
+                pairs = itertools.product(enumerate(tensors_of(result, by_name=True)), enumerate(written))
+                self._returned[form] = tuple((i, j) for (i, output), (j, at) in pairs if output is copies[at])
                 if not has_free_unbacked_symbols(tensors_of(result)) or has_free_unbacked_symbols(tensors):
                     return [first.new_empty(each.shape, dtype=each.dtype) for each in self.results(result, form)]
         if known is None:

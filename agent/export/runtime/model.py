@@ -47,6 +47,8 @@ class CheckedModel:
             return positions[owner], attribute
 
         self._layers = [(*place(name), type(module)) for name, module in modules.items() if name]
+        helpers = {name for kind in problem.Model.__mro__[:-2] for name in vars(kind)} - set(dir(torch.nn.Module))
+        self._methods = [(name, found) for name in helpers if inspect.isfunction(found := getattr(problem.Model, name))]
         self._modes = [(positions[name], each.training) for name, each in modules.items() if self._has_modes(each)]
         self._settings = [
             (positions[prefix], name, copy.deepcopy(value), f"{prefix}.{name}".lstrip("."))
@@ -98,6 +100,9 @@ class CheckedModel:
         hooks = torch.nn.modules.module
         if self._layers and (hooks._global_forward_hooks or hooks._global_forward_pre_hooks):
             return "there is a hook on all modules"
+        for name, method in self._methods:
+            if getattr(type(model), name) is not method or name in model.__dict__:
+                return f"the method {name} has been replaced"
         modules: list[Any] = [model]
         for owner, name, kind in self._layers:
             module = modules[owner]._modules.get(name)
