@@ -9,6 +9,7 @@ from sandbox.profiling.metrics import STALL_REASONS
 BRIEF_US = 4.0  # an empty kernel lasts about 2 us under the profiler
 _FEW_WARPS = 0.3  # occupancy below which warps seldom cover each other's waits
 _TINY_BLOCK = 64  # threads
+_SMALLER_LOOP = "Fit the hot loop into the instruction cache: unroll less, and let an SM's warps run the same code."
 
 
 def _starved(c: Counters, weight: float, found: Finding) -> Evidence:
@@ -84,10 +85,10 @@ def latency(c: Counters) -> Evidence | None:
     if c.busiest >= SATURATED or "compute_throughput" not in c or "dram_throughput" not in c:
         return None
     because = f"no unit is busy (arithmetic {c.compute:.0%}, memory {c.memory:.0%})"
-    key = next(iter(top_stalls(c.kernel.metrics)), None)
+    key = next((key for key in top_stalls(c.kernel.metrics) if key != "stall_not_selected"), None)  # that warp is ready
     if key:
         because += f", and warps spend {c.share(key):.0%} of their time waiting for {STALL_REASONS[key[6:]]}"
-    helps = None
+    helps = _SMALLER_LOOP if key == "stall_no_instruction" else None
     if c["tensor_pipe"] >= 10:
         because += f"; the tensor cores are {c.share('tensor_pipe'):.0%} busy"
         helps = (

@@ -9,6 +9,7 @@ from agent.text import size
 
 _NOTABLE = 0.35
 _QUEUED = 0.3  # of the warps' time spent waiting for a busy pipe
+_CROWDED, _PASSED_OVER = 0.5, 0.2  # issue slots in use, and the warps' time spent waiting for one
 _PIPES = {
     "fma_pipe": "the FMA pipe is",
     "alu_pipe": "the integer and logic pipe is",
@@ -70,6 +71,9 @@ def pipes(c: Counters) -> Evidence | None:
     because = f"{_PIPES[key]} {c.share(key):.0%} busy"
     if "tensor_pipe" in c:
         because += f", and the tensor cores {c.share('tensor_pipe'):.0%}"
+    if key == "issue_slots" and _CROWDED <= c.share(key) < SATURATED and c.stalled("not_selected") >= _PASSED_OVER:
+        because += f"; warps spend {c.stalled('not_selected'):.0%} of their time ready, while another issues"
+        return _busy(SATURATED, finding("arithmetic", because, key))  # more warps would only lengthen that queue
     return _busy(c.share(key), finding("arithmetic", because, key))
 
 

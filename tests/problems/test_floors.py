@@ -71,3 +71,11 @@ def test_a_cache_is_written_only_where_it_changes(cost):
     inputs = "torch.randn(n, 64), torch.randperm(n)[:8], torch.randn(8, 64)"
     found = cost("x[y] = z", inputs, "x, y, z", "OUTPUTS = ['x']")
     assert (found.bytes_read, found.bytes_written) == (8 * 256 + 64, 8 * 256)
+
+
+@pytest.mark.parametrize(
+    ("body", "per_point"),
+    [("torch.fft.irfft(torch.fft.rfft(x))", 2 * 2.5 * 8), ("torch.view_as_real(torch.fft.fft2(y.cfloat()))", 5 * 16)],
+)
+def test_an_fft_is_counted_by_the_usual_formula(cost, body, per_point):
+    assert cost(f"return {body}", "torch.randn(2, n, n).unbind()").flops == pytest.approx(per_point * 256**2, rel=0.05)

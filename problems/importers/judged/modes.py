@@ -1,6 +1,7 @@
 """Watching, and bending, the torch operations of a problem's own code."""
 
 import math
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -89,6 +90,9 @@ class Survey(Mode):
         elif "scaled_dot_product" in name:
             self._product(out, first.numel() + out.numel(), args[1].shape[-2])
             self.largest_scores = max(self.largest_scores, first.numel() // first.shape[-1] * args[1].shape[-2])
+        elif name.startswith("_fft_"):  # 5 N log2 N by convention, and half that for a real signal
+            signal, per_point = (out if name == "_fft_c2r" else first), (5 if name == "_fft_c2c" else 2.5)
+            self.flops += round(per_point * signal.numel() * sum(math.log2(signal.shape[at]) for at in args[1]))
         elif torch.Tag.pointwise in func.tags and name != "clone":
             self.flops += out.numel()
         elif _ALONG_A_DIMENSION.search(name) and first.dim():
