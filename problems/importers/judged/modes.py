@@ -1,7 +1,6 @@
 """Watching, and bending, the torch operations of a problem's own code."""
 
 import math
-import math
 import re
 from collections.abc import Callable
 from typing import Any
