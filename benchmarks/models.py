@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from agent.errors import UserError
-from agent.export import assembled_file, export_step
+from agent.export import assembled_file, export_source
 from agent.loop import launch
 from agent.loop.context import RunContext
 from agent.settings import load_settings
@@ -48,9 +48,11 @@ def swapped_in(parts: Path, sessions: list[Session]) -> dict[str, Any]:
     """Apply every kernel in this process, whatever assemble made of it."""
     manifest, text = ModelManifest.read(parts), assembled_file.frame()
     for session in sessions:
-        if (best := session.best) and best.verdict:
+        if (best := session.best) and best.verdict and best.source:
             name = session.problem.ref.name
-            text += assembled_file.block(name, manifest.swaps[name], export_step(session, best).text, best.verdict)
+            untimed = best.verdict.model_copy(update={"cases": [], "neighbours": []})  # so no shape is marked `slower`
+            export = export_source(best.source, session.problem, untimed)
+            text += assembled_file.block(name, manifest.swaps[name], export.text, untimed)
     (path := parts.with_name("all_kernels.py")).write_text(text)
     found, fast = manifest.extraction, runpy.run_path(str(path))
     file = ModelFile(

@@ -39,4 +39,5 @@ def _call(call: dict[str, Any]) -> str:
     values |= {key: ast.literal_eval(call[key]) for key in ("signature", "settings", "traced")}
     shown = (f"{key}={pprint.pformat(value, width=100, compact=True)},\n" for key, value in values.items())
     lines = textwrap.indent("".join(shown), " " * 12)
-    return f"        dict(\n{lines}            source={literal(call['source'])},\n        ),\n"
+    lines += "".join(f"            {key}={literal(call[key])},\n" for key in ("source", "reads") if key in call)
+    return f"        dict(\n{lines}        ),\n"

@@ -156,6 +156,8 @@ def _left_out(run: ModelRun) -> Iterator[Row]:
         modules = f"{count(len(skipped.modules), 'module')}, " if skipped.modules else ""
         where = f"{skipped.kind} ({modules}{skipped.share:.1%})"
         yield Row("not a part", one_line(f"{where}: {skipped.reason}", 300))
+    for note in extraction.notes if extraction else ():
+        yield Row("note", one_line(note, 500))
     for part in run.parts:
         if part.refusal:
             yield Row("skipped", one_line(f"{part.name}: {part.refusal}", 500), "yellow")

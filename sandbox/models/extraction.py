@@ -16,7 +16,7 @@ from problems.spec import ProblemError
 from sandbox.executors.base import OnPhase
 from sandbox.judge.machine import Machine
 from sandbox.judge.timing.case_results import roofline
-from sandbox.models import shares, swap
+from sandbox.models import settings, shares, swap
 from sandbox.models.listing import CallListing, NotExtractable, outline
 from sandbox.models.messages import ExtractAnswer, ExtractedProblem, Extraction, ShapeParams, SkippedPart
 from sandbox.models.model_file import ModelFile
@@ -72,6 +72,7 @@ class Extractor:
         self._shares: dict[CallKey, float] = {}
         self._busy_ms = 0.0  # far less than the step's time, if the GPU waits for launches
         self._refused: dict[CallKey, str] = {}
+        self._unlike: dict[tuple[CallKey, int], str] = {}  # by a part's first call and a shape: why it is left out
         self._skipped: dict[tuple[str, str], SkippedPart] = {}
 
     def run(self) -> ExtractAnswer:
@@ -95,6 +96,7 @@ class Extractor:
         self._on_phase("checking the parts")
         while not self._confirm(parts := self._choose()):
             pass
+        self._prove(parts)
         return self._answer(sorted(parts, key=self._share, reverse=True), time_ms)
 
     def _record(self, shape: ShapeParams) -> None:
@@ -167,14 +169,17 @@ class Extractor:
         """A shape at which the modules run other code is left out. There they will keep their own `forward`."""
         part = Part([[listing] for listing in listings], self._shapes[:1])
         for shape in range(1, len(self._shapes)):
-            with contextlib.suppress(NotExtractable):
+            try:
                 others = [self._listing(shape, listing.call.key) for listing in listings]
-                if len({other.text for other in others}) == 1 and all(
-                    outline(a.text + swap.conditions(a)) == outline(b.text + swap.conditions(b))
+                if len({other.text for other in others}) > 1 or any(
+                    outline(a.text + swap.conditions(a)) != outline(b.text + swap.conditions(b))
                     for a, b in zip(listings, others, strict=True)
                 ):
-                    rows = [[*row, other] for row, other in zip(part.calls, others, strict=True)]
-                    part = Part(rows, [*part.shapes, self._shapes[shape]])
+                    raise NotExtractable("it runs other code there")
+                rows = [[*row, other] for row, other in zip(part.calls, others, strict=True)]
+                part = Part(rows, [*part.shapes, self._shapes[shape]])
+            except NotExtractable as error:
+                self._unlike[listings[0].call.key, shape] = str(error)
         return part
 
     def _confirm(self, parts: list[Part]) -> bool:
@@ -211,6 +216,20 @@ class Extractor:
         with watching(self._file.model, enter, leave):
             self._file.step(inputs)
 
+    def _prove(self, parts: list[Part]) -> None:
+        rows = {row[0].call.key: (part, row) for part in parts for row in part.calls}
+
+        def enter(key: CallKey, module: torch.nn.Module, arguments: Any, named: Any) -> None:
+            if key in rows:
+                calls.append((*rows[key], by_name(module, arguments, named)))
+
+        calls: list[tuple[Part, Any, dict[str, Any]]] = []
+        inputs = self._file.inputs(self._shapes[0], 0)
+        with watching(self._file.model, enter, lambda _: None):
+            self._file.step(inputs)
+        for part, row, given in calls:
+            part.prove(row, given)
+
     def _headroom(self, part: Part) -> float | None:
         ceilings, call_ms = self._machine.environment.ceilings, self._share(part) * self._busy_ms / len(part.calls)
         if ceilings is None:
@@ -221,6 +240,10 @@ class Extractor:
     def _answer(self, parts: list[Part], time_ms: float) -> ExtractAnswer:
         file, problems, files, swaps, notes = self._file, [], {}, {}, []
         spare = spare_arguments(file, self._recordings[0])
+        reads: dict[tuple[CallKey, ...], settings.Reads] = {}
+        for shape in file.shapes:
+            for keys, read in settings.reads_in(file.model, partial(file.step, file.inputs(shape, 0))).items():
+                reads.setdefault(keys, set()).update(read)
         for part in parts:
             stem, share = function_name(part.kind), self._share(part)
             name = next(n for at in itertools.count(1) if (n := stem if at == 1 else f"{stem}_{at}") not in files)
@@ -229,10 +252,13 @@ class Extractor:
             if part.sizes_at(file.full_shapes[0]) is None:
                 full = _distinct([part.sizes_at(part.shapes[0])])
                 notes.append(f"{name} has only the small shapes. For the full ones, extract it with --size full.")
-            if unlike := [f"({case_name(shape)})" for shape in file.shapes if shape not in part.shapes]:
-                notes.append(f"{name} runs other code at {' and '.join(unlike)}, so it gets no kernel there.")
-            files[name] = problem_text(part, full, small)
-            swaps[name] = {"arguments": [each.name for each in part.listing.inputs], "calls": part.swaps(spare)}
+            unlike: dict[str, list[str]] = {}
+            for at, shape in enumerate(file.shapes):
+                if shape not in part.shapes:
+                    unlike.setdefault(self._unlike[part.calls[0][0].call.key, at], []).append(f"({case_name(shape)})")
+            notes += [f"{name} gets no kernel at {' and '.join(at)}: {reason}." for reason, at in unlike.items()]
+            files[name], calls = problem_text(part, full, small), part.swaps(spare, reads, full)
+            swaps[name] = {"arguments": [each.name for each in part.listing.inputs], "calls": calls}
             problems.append(
                 ExtractedProblem(
                     name=name, kind=part.kind, modules=part.modules, share=share, time_ms=share * time_ms,

@@ -65,6 +65,17 @@ def seen_in(value: Any) -> Iterator[SeenTensor]:
             yield from seen_in(item)
 
 
+def needed(made: list[TorchCall], outputs: Iterable[SeenTensor]) -> tuple[list[TorchCall], set[int]]:
+    """The calls that write or that lead to `outputs`, and the tensors that they take from elsewhere."""
+    live, kept = {tensor.number for tensor in outputs}, []
+    for each in reversed(made):
+        results = {tensor.number for tensor in seen_in(each.results)}
+        if not results or results & live:
+            kept.append(each)
+            live = live - results | {tensor.number for tensor in seen_in((each.arguments, each.named))}
+    return kept[::-1], live
+
+
 def _function_name(function: Any) -> str:
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         if not str(function).startswith("aten."):
@@ -111,7 +122,9 @@ class CallListing:
             if isinstance(value, SeenTensor):
                 self.routes.setdefault(value.number, route)
         self.outputs = list({t.number: t for t in seen_in(call.result) if t.number not in self.routes}.values())
-        self.torch_calls = self._needed(made)
+        self.torch_calls, taken = needed(made, self.outputs)
+        if taken - self.routes.keys():
+            raise NotExtractable("it uses a tensor that is not its own, nor an argument, nor made by PyTorch")
         self._taken, self._names = _RESERVED | set(reserved), dict[int, str]()
         self._uses = Counter(t.number for each in self.torch_calls for t in seen_in((each.arguments, each.named)))
         self._uses.update(tensor.number for tensor in self.outputs)
@@ -146,17 +159,6 @@ class CallListing:
             else:
                 limits += [size - reach[index.number] for index, size in _lookups(name, given) if index.number in reach]
         return min(limits, default=None)
-
-    def _needed(self, made: list[TorchCall]) -> list[TorchCall]:
-        live, kept = {tensor.number for tensor in self.outputs}, []
-        for each in reversed(made):
-            results = {tensor.number for tensor in seen_in(each.results)}
-            if not results or results & live:
-                kept.append(each)
-                live = live - results | {tensor.number for tensor in seen_in((each.arguments, each.named))}
-        if live - self.routes.keys():
-            raise NotExtractable("it uses a tensor that is not its own, nor an argument, nor made by PyTorch")
-        return kept[::-1]
 
     def _inputs(self) -> list[PartInput]:
         found = []

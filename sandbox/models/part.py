@@ -1,7 +1,7 @@
 """Equal calls of modules as one part, which holds at every shape that ran the same code."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from problems.base import Cost
 from problems.importers.judged.tally import Tally
 from problems.importers.judged.tensors import distance, tensors_in
-from sandbox.models import swap
+from sandbox.models import other_sizes, settings, swap
 from sandbox.models.draws import ValueSummary, summary_of
 from sandbox.models.listing import CallListing, NotExtractable
 from sandbox.models.messages import ShapeParams
@@ -46,7 +46,9 @@ class Part:
         used = {name: at for name, at in origins.items() if re.search(rf"\b{name}\b", body)}
         read = [f"{name} = {self.listing.inputs[at].name}.shape[{dim}]" for name, (at, dim) in used.items()]
         self.body = "\n".join([*read, body])
-        self._sources = [swap.source(row, self.sizes, origins) for row in calls]
+        self._origins, self._proven = origins, dict[CallKey, str]()
+        for row in calls:
+            swap.source(row, self.sizes, origins, "")  # it raises if a number in a call follows none of the sizes
 
     def sizes_at(self, shape: ShapeParams) -> dict[str, int] | None:
         """The part's sizes at one of the model's shapes, which need not have run. None if they cannot be told."""
@@ -62,23 +64,46 @@ class Part:
             else None
         )
 
-    def swaps(self, spare: Mapping[CallKey, Any]) -> list[dict[str, Any]]:
-        """What an assembled file needs, for each set of modules that are called alike."""
-        alike: dict[tuple[str, str, str], list[CallListing]] = {}
-        for source, (listing, *_) in zip(self._sources, self.calls, strict=True):
-            classes = [type(module).__name__ for module in listing.call.module.modules()]
-            alike.setdefault((source, str(classes), repr(spare.get(listing.call.key))), []).append(listing)
+    def prove(self, row: Sequence[CallListing], given: dict[str, Any]) -> None:
+        """Find the other sizes at which one of `calls` runs this part's code. `given` is from the first shape."""
+        if self.sizes:
+            self._proven[row[0].call.key] = other_sizes.condition(row, self.sizes, self._reference(), given)
+
+    def swaps(
+        self,
+        spare: Mapping[CallKey, Any],
+        reads: Mapping[tuple[CallKey, ...], settings.Reads],
+        listed: list[ShapeParams],
+    ) -> list[dict[str, Any]]:
+        """What an assembled file needs, for each set of modules that are called alike. `listed` are the problem's."""
+        alike: dict[tuple[str, str, str, str], list[CallListing]] = {}
+        columns = {name: [*column, *(sizes[name] for sizes in listed)] for name, column in self.sizes.items()}
+        limits = {"limits": {name: (min(column), max(column)) for name, column in columns.items()}}
+        for row in self.calls:
+            key, inside = row[0].call.key, list(row[0].call.module.modules())
+            source = swap.source(row, self.sizes, self._origins, self._proven.get(key, ""))
+            read = (each for keys, each in reads.items() if key in keys)
+            tests = settings.tests({f"inside[{at}]": module for at, module in enumerate(inside)}, read, plain=False)
+            classes, traced = [type(module).__name__ for module in inside], spare.get(key) and spare[key] | limits
+            alike.setdefault((source, str(classes), repr(traced), settings.source(tests, "inside")), []).append(row[0])
         return [
             {
                 "modules": list(dict.fromkeys(each.call.key[0] for each in listings)),
                 "source": source,
                 "signature": repr(signature_of(listings[0].call.module)),
                 "settings": repr(swap.settings(listings)),
+                "reads": read_source,
                 "traced": traced,
                 "types": [[kind.__module__, kind.__qualname__] for kind in swap.result_types(listings[0])],
             }
-            for (source, _, traced), listings in alike.items()
+            for (source, _, traced, read_source), listings in alike.items()
         ]
+
+    def _reference(self) -> Callable[..., Any]:
+        names: dict[str, Any] = {"torch": torch, "F": torch.nn.functional}
+        parameters = ", ".join(each.name for each in self.listing.inputs)
+        exec(f"def reference({parameters}):\n    " + self.body.replace("\n", "\n    "), names)
+        return names["reference"]
 
     def replay(self, shape: int, given: Mapping[str, Any]) -> list[torch.Tensor]:
         """Run the part's own text on a real call's arguments. Gives its outputs, and then what it wrote."""
@@ -87,11 +112,9 @@ class Part:
         data = {each.name: eval(swap.place(each.route), scope).detach() for each in inputs}
         self.summaries[shape] = [summary_of(tensor, name) for name, tensor in data.items()]
         data |= {name: data[name].clone() for name in written}
-        names: dict[str, Any] = {"torch": torch, "F": torch.nn.functional}
         try:
-            exec(f"def reference({', '.join(data)}):\n    " + self.body.replace("\n", "\n    "), names)
             with torch.no_grad(), Tally(data) as tally:
-                results = tensors_in([names["reference"](**data), [data[name] for name in written]])
+                results = tensors_in([self._reference()(**data), [data[name] for name in written]])
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

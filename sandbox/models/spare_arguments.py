@@ -1,10 +1,11 @@
 """Arguments that a model passes to its modules only while it is traced, and that change nothing.
 
 transformers passes no attention mask where none is needed, but under torch.compile or a CUDA graph it builds one.
-A kernel that was checked without it may ignore such a mask, if the model itself is called as it was here.
+A kernel that was checked without it may ignore such a mask, if the model itself is called and set up as it was here.
 """
 
 import contextlib
+from functools import partial, reduce
 from typing import Any
 from unittest import mock
 
@@ -12,6 +13,7 @@ import torch
 
 from problems.importers.judged.tensors import distance
 from problems.spec import ProblemError
+from sandbox.models import settings
 from sandbox.models.listing import seen_in
 from sandbox.models.model_file import ModelFile
 from sandbox.models.recording import CallKey, ModuleCall, Recording, SeenTensor, signature_of
@@ -35,6 +37,22 @@ def _from_inputs(recording: Recording) -> set[int]:
     return found
 
 
+def _model_settings(file: ModelFile, takers: set[CallKey]) -> str:
+    """Whether an argument is spare may depend on any setting that the model reads outside the calls that take it."""
+    reads: list[settings.Reads] = []
+    for is_traced in (False, True):
+        step = partial(file.step, file.inputs(file.shapes[0], 0))
+        with mock.patch.object(torch.compiler, "is_compiling", partial(bool, is_traced)):
+            reads += [
+                each for keys, each in settings.reads_in(file.model, step).items() if keys and not takers & {*keys}
+            ]
+    modules = {
+        reduce("getattr({}, {!r}, None)".format, name.split(".") if name else (), "model"): module
+        for name, module in file.model.named_modules()
+    }
+    return settings.source(settings.tests(modules, reads, plain=True), "model")
+
+
 def spare_arguments(file: ModelFile, eager: Recording) -> dict[CallKey, dict[str, Any]]:
     """For each call that has any: their names, and the call of the model in which they are spare."""
     if [call.key for call in eager.outermost] != [("", 0)]:
@@ -56,5 +74,7 @@ def spare_arguments(file: ModelFile, eager: Recording) -> dict[CallKey, dict[str
         if found:
             ours, theirs = ([t.detach() for t in tensors_at(r).values()] for r in (results[0], file.step(inputs[1])))
             limit = 1e-4 if all(weight.element_size() >= 4 for weight in file.model.parameters()) else 5e-2
-            return found if len(ours) == len(theirs) and distance(ours, theirs) < limit else {}
+            if len(ours) == len(theirs) and distance(ours, theirs) < limit:
+                reads = _model_settings(file, set(found))
+                return {key: each | {"reads": reads} for key, each in found.items()}
     return {}

@@ -1,6 +1,5 @@
 """The Python that an assembled file runs in place of a module's `forward`: is this call like the recorded ones?"""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 from sandbox.models.listing import CallListing, NotExtractable, gap, literal
 from sandbox.models.recording import SeenObject, SeenTensor
+from sandbox.models.settings import is_plain
 from sandbox.models.sizes import Column, generalised
 from sandbox.runner.model_step import Route, spelled
 
@@ -67,7 +67,7 @@ def conditions(listing: CallListing) -> str:
             if value.number in used and listing.routes[value.number] != route:
                 values.append(f"{at} is {place(listing.routes[value.number])}")
             elif value.number in used:
-                kinds += [f"{at}.dtype == {value.dtype}", f"{at}.dim() == {len(value.shape)}"]
+                kinds += [f"not {at}.is_nested", f"{at}.dtype == {value.dtype}", f"{at}.dim() == {len(value.shape)}"]
                 values += [f"{at}.shape[{dim}] == {gap(size)}" for dim, size in enumerate(value.shape)]
         elif isinstance(value, SeenObject):
             if value.length is not None:
@@ -124,12 +124,20 @@ def _result(listing: CallListing, value: Any, types: list[type]) -> str:
     return f"types[{types.index(value.kind)}]({fields})"
 
 
-def source(listings: Sequence[CallListing], sizes: Mapping[str, Column], origins: Mapping[str, tuple[int, int]]) -> str:
-    """For one module, from its call at each shape. `origins` has the input and dimension that gives each size."""
+def source(
+    listings: Sequence[CallListing], sizes: Mapping[str, Column], origins: Mapping[str, tuple[int, int]], proven: str
+) -> str:
+    """For one module, from its call at each shape. `origins` has the input and dimension that gives each size.
+
+    `proven` says at which further sizes the module runs the same code.
+    """
     inputs = listings[0].inputs
     kinds, values, result = generalised(list(map(conditions, listings)), sizes).split("\f")
     read = [f"{name} = {place(inputs[at].route)}.shape[{dim}]" for name, (at, dim) in origins.items()]
     within = [f"limits[{name!r}][0] <= {name} <= limits[{name!r}][1]" for name in sizes]
+    if sizes:
+        seen = (" and ".join(map("{} == {}".format, sizes, row)) for row in zip(*sizes.values(), strict=True))
+        within.append(f"({' or '.join(filter(None, [proven, *dict.fromkeys(seen)]))})  # the same code")
     data = ", ".join(place(each.route) for each in inputs)
     return _SOURCE.format(
         kinds=kinds, sizes="\n    ".join(read), values=_AND.join([*within, values]), data=data, result=result
@@ -141,12 +149,6 @@ def settings(listings: Sequence[CallListing]) -> list[tuple[str, dict[str, Any]]
 
     A weight that is None counts as one. `forward` is among them if the module has one of its own.
     """
-
-    def is_plain(value: Any) -> bool:
-        if type(value) is tuple:
-            return all(map(is_plain, value))
-        return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
-
     found = []
     for first, *others in zip(*(each.call.module.modules() for each in listings), strict=False):
         plain = {name: value for name, value in vars(first).items() if name[0] != "_" and is_plain(value)}

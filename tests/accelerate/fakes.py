@@ -57,7 +57,8 @@ class FakeWholeModel:
             kind="Router", modules=["router"], share=0.05, reason="its shapes depend on its <b>values"
         )
         covered = sum(problem.share for problem in self.problems)
-        return Extraction(**self._step(), time_ms=100, covered=covered, problems=self.problems, skipped=[skipped])
+        step = self._step() | {"notes": ["block gets no kernel at (n=7): it runs other code there."]}
+        return Extraction(**step, time_ms=100, covered=covered, problems=self.problems, skipped=[skipped])
 
     def check_output(self, output, model_file):
         if output.resolve() == self.file:

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from agent.accelerate import run
 from agent.loop.answers import Answers
-from agent.views.model_run import PartsView
+from agent.views.model_run import PartsView, print_run
 from tests.loop.fakes import reply
 from tests.loop.verdicts import CPU
 from tests.report.reading import Page, pdf_text
@@ -36,6 +36,14 @@ def test_a_terminal_shows_the_table_while_the_model_is_asked(net, model):
         run.accelerate("net.py", Path("fast.py"), {"model": model.name, "budget": 2}, Answers(), view, view.show)
     assert "block 2 60.0% 0 none - at work" in frames[0] and "No gain yet" in frames[0]
     assert "block 2 60.0% 1 step 1, 6.00x eager 50.0% open" in frames[1] and "2.00x eager; budget 1 of 2" in frames[1]
+
+
+def test_the_notes_of_extract_are_printed(net):
+    screen = Console(file=io.StringIO(), width=200)
+    with PartsView(screen) as view:
+        paused = run.accelerate("net.py", Path("fast.py"), {"model": "manual"}, Answers(), view, view.show)
+    print_run(screen, paused, "agent accelerate net.py")
+    assert "block gets no kernel at (n=7)" in screen.file.getvalue()
 
 
 def test_the_report_tells_the_time_the_sessions_what_was_dropped_and_the_error(accelerate, agent, net):

@@ -82,8 +82,8 @@ def extracted(folder, text):
     )  # fmt: skip
 
 
-def with_references(part):
-    """The names of an assembled file whose kernels are the problems' own references."""
+def with_references(part, more=""):
+    """The names of an assembled file whose kernels are the problems' own references, with `more` code."""
     text = assembled_file.frame()
     for name, spec in part.specs.items():
         problem, calls = load(spec.ref, CPU), []
@@ -91,11 +91,12 @@ def with_references(part):
             data = problem.generate(case, 0, CPU)[: -1 if problem.gradients else None]
             calls.append(CheckedCall(params=case.params, arguments=signature_of(data)))
         verdict = Verdict(status="ok", device="cpu", size="full", checked_calls=calls)
-        text += assembled_file.block(name, part.swaps[name], export_source(spec.starter, spec, verdict).text, verdict)
+        export = export_source(spec.starter.model_copy(update={"code": spec.starter.code + more}), spec, verdict)
+        text += assembled_file.block(name, part.swaps[name], export.text, verdict)
     (part.folder / "fast.py").write_text(text)
     return SimpleNamespace(**runpy.run_path(str(part.folder / "fast.py")))
 
 
-def both_models(part):
-    fast = with_references(part)
+def both_models(part, more=""):
+    fast = with_references(part, more)
     return part.file.model, fast.apply(copy.deepcopy(part.file.model)), fast

@@ -42,7 +42,8 @@ def test_it_swaps_and_leaves_the_state_dict_and_can_be_undone(own, strict):
     assert model.head.weight is model.embedding.weight
     assert_close(own.file.step(inputs, copy.deepcopy(fast.apply(model))), own.file.step(inputs))
     assert fast.CALLS["block"] == 3
-    assert type(model.blocks[0](torch.randn(3, 7, 64), gate=torch.rand(3, 1, 1))).__name__ == "Hidden"
+    with torch.no_grad():
+        assert type(model.blocks[0](torch.randn(3, 7, 64), gate=torch.rand(3, 1, 1))).__name__ == "Hidden"
     assert pickle.dumps(model.blocks[0].up)
     assert not any("forward" in vars(module) for module in fast.remove(model).modules())
     assert "import warplog" not in (own.folder / "fast.py").read_text()
@@ -100,8 +101,9 @@ def test_a_part_of_one_size_falls_back_and_only_the_kernels_calls_are_counted(tm
     other, same = (part.file.inputs({"batch": 4, "tokens": tokens}, 1) for tokens in (5, 24))
     with pytest.warns(UserWarning, match="runs its own forward"):
         assert_close(part.file.step(other, model), part.file.step(other, original))
+    fast._WARNED.clear()
     fast.OPERATORS["block"].OPERATOR.record["architecture"] = "sm_90"
-    with pytest.warns(UserWarning, match="block runs the reference"):
+    with pytest.warns(UserWarning, match="checked on sm_90"):
         part.file.step(same, model)
     assert fast.CALLS["block"] == 0
 

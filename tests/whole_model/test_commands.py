@@ -15,8 +15,9 @@ from agent.loop.context import RunContext
 from agent.settings import load_settings
 from agent.whole_model.assemble import assemble
 from agent.whole_model.extract import extract, is_current
-from benchmarks.models import copy_session
+from benchmarks.models import copy_session, swapped_in
 from problems.catalog import expand, resolve
+from sandbox.verdict import Neighbour
 from tests.whole_model.helpers import OWN
 
 # The real weights have a mark that drawn ones lack, so a kernel can pass its problem and still fail in the model.
@@ -48,6 +49,14 @@ def session_with(line, parts, context):
     problem, kernel = resolve(str(parts / "block.py")), parts.with_name("kernel.py")
     kernel.write_text(problem.starter.code.replace("def custom_kernel(data):\n", IN_THE_MODEL.format(line)))
     return launch.optimize(problem, context, start=str(kernel))
+
+
+def test_the_benchmark_runs_a_copy_that_was_timed_as_slower(parts, context):
+    session = copy_session(str(parts / "block.py"), context)
+    verdict = session.best.verdict
+    verdict.device, verdict.environment.arch = "a GPU", "cpu"
+    verdict.neighbours = [Neighbour(params=call.params, time_ms=1, speedup=0.99) for call in verdict.checked_calls]
+    assert swapped_in(parts, [session]) == {"kernels_called": 1, "difference": 0}
 
 
 def test_a_right_kernel_is_applied_and_the_file_needs_no_warplog(parts, context, tmp_path):

@@ -78,54 +78,55 @@ class ParsedCall:
 
 
 class SizeRule:
-    """All that holds for each of the checked sizes, and that a kernel may therefore assume."""
+    """All that holds for each of the checked sizes, and that a kernel may therefore assume.
+
+    `text` is that as Python on the sizes `s`. It branches little, so torch.compile can trace it on symbolic sizes.
+    """
 
     def __init__(self, checked: list[Sizes], freedom: int) -> None:
         """`freedom` is the number of the generator's arguments that differ among them."""
         columns = list(zip(*checked, strict=True))
-        self._first = [columns.index(column) for column in columns]  # equal sizes stay equal
-        self._columns = {first: columns[first] for first in self._first}
-        varying = [at for at, column in self._columns.items() if len(set(column)) > 1]
-        ties = [tie for tie in self._ties_among(varying, max(checked, key=math.prod)) if all(map(tie[1], checked))]
-        self._ties = [holds for _, holds in ties]
-        self._ties += [holds for holds in self._relations_among(varying) if all(map(holds, checked))]
-        self._is_understood = len(set(varying) - {derived for derived, _ in ties}) <= freedom
+        firsts = [columns.index(column) for column in columns]
+        varying = [at for at, column in enumerate(columns) if firsts[at] == at and len(set(column)) > 1]
+
+        def holds(test: str) -> bool:
+            code = compile(test, "rule", "eval")
+            return all(eval(code, {"s": sizes}) for sizes in checked)
+
+        ties = [tie for tie in self._ties_among(varying, max(checked, key=math.prod)) if holds(tie[1])]
+        tests = [f"s[{at}] == s[{first}]" for at, first in enumerate(firsts) if first != at]  # equal sizes stay equal
+        tests += [self._fits(f"s[{at}]", columns[at]) for at in sorted(set(firsts))]
+        tests += [*(test for _, test in ties), *filter(holds, self._relations_among(varying))]
+        is_understood = len(set(varying) - {derived for derived, _ in ties}) <= freedom
+        self.text = " and ".join(tests or ["True"]) if is_understood else "False"
 
     @staticmethod
-    def _ties_among(varying: list[int], one: Sizes) -> Iterator[tuple[int, Callable[..., bool]]]:
+    def _ties_among(varying: list[int], one: Sizes) -> Iterator[tuple[int, str]]:
         """Ways in which one size could follow from others, and which size that is."""
         for a, b in itertools.combinations(varying, 2):
-            yield b, lambda sizes, a=a, b=b: sizes[a] * one[b] == sizes[b] * one[a]
-            yield b, lambda sizes, a=a, b=b: sizes[a] - sizes[b] == one[a] - one[b]
+            yield b, f"s[{a}] * {one[b]} == s[{b}] * {one[a]}"
+            yield b, f"s[{a}] - s[{b}] == {one[a] - one[b]}"
             for c in (c for c in varying if c not in (a, b)):
-                yield c, lambda sizes, a=a, b=b, c=c: sizes[a] * sizes[b] * one[c] == sizes[c] * one[a] * one[b]
-                yield c, lambda sizes, a=a, b=b, c=c: sizes[a] + sizes[b] == sizes[c]
+                yield c, f"s[{a}] * s[{b}] * {one[c]} == s[{c}] * {one[a] * one[b]}"
+                yield c, f"s[{a}] + s[{b}] == s[{c}]"
 
     @staticmethod
-    def _relations_among(varying: list[int]) -> Iterator[Callable[..., bool]]:
+    def _relations_among(varying: list[int]) -> Iterator[str]:
         for a, b in itertools.permutations(varying, 2):
-            yield lambda sizes, a=a, b=b: sizes[a] <= sizes[b]
-            yield lambda sizes, a=a, b=b: sizes[a] < sizes[b]
-            yield lambda sizes, a=a, b=b: sizes[b] != 0 and sizes[a] % sizes[b] == 0
+            yield from (f"s[{a}] <= s[{b}]", f"s[{a}] < s[{b}]", f"s[{b}] != 0 and s[{a}] % s[{b}] == 0")
 
     def allows(self, sizes: Sizes) -> bool:
-        return (
-            self._is_understood
-            and all(size == sizes[first] for size, first in zip(sizes, self._first, strict=True))
-            and all(self._fits(sizes[at], column) for at, column in self._columns.items())
-            and all(holds(sizes) for holds in self._ties)
-        )
+        return eval(self.text, {"s": sizes})
 
     @staticmethod
-    def _fits(size: int, checked: Sizes) -> bool:
-        used = [each for each in checked if each]
-        if size in checked or not used:
-            return size in checked
-        if size.bit_count() > 1 and all(each.bit_count() == 1 for each in used):  # they are all powers of two
-            return False
-        if size % 2 == 0 and all(each % 2 for each in used):
-            return False
-        return min(used) < size < max(used) and size % math.gcd(*used) == 0
+    def _fits(size: str, checked: Sizes) -> str:
+        used, listed, between = {each for each in checked if each}, set(checked), []
+        if len(used) > 1 and all(each.bit_count() == 1 for each in used):  # they are all powers of two
+            listed |= {1 << power for power in range(min(used).bit_length(), max(used).bit_length())}
+        elif len(used) > 1:
+            odd = f" & ({size} % 2 == 1)" * all(each % 2 for each in used)
+            between = [f"({size} > {min(used)}) & ({size} < {max(used)}) & ({size} % {math.gcd(*used)} == 0){odd}"]
+        return " | ".join([*(f"({size} == {each})" for each in sorted(listed)), *between])
 
 
 class CallGroup:
@@ -155,12 +156,23 @@ class CallGroup:
             return None
         if same := [each for each in alike if self._sizes(each) == self._sizes(call)]:
             return same[0]
-        freedom = sum(len({repr(each.params.get(name)) for each in alike}) > 1 for name in alike[0].params)
-        if not (self._sizes_vary and SizeRule(list(map(self._sizes, alike)), freedom).allows(self._sizes(call))):
+        if not (self._sizes_vary and self._rule(alike).allows(self._sizes(call))):
             return None
         allowed = copy.copy(call)
         allowed.layouts = alike[0].layouts
         return allowed
+
+    def _rule(self, calls: list[ParsedCall]) -> SizeRule:
+        freedom = sum(len({repr(each.params.get(name)) for each in calls}) > 1 for name in calls[0].params)
+        return SizeRule(list(map(self._sizes, calls)), freedom)
+
+    def test(self) -> str:
+        """Whether `vouching` finds a call that is not slower, as Python on the sizes `s` of a call without numbers."""
+        firsts = {call.sizes: call.slower for call in reversed(self._calls)}
+        same = {sizes: " and ".join(f"s[{at}] == {n}" for at, n in enumerate(sizes)) or "True" for sizes in firsts}
+        allowed = [self._rule(self._calls).text] * self._sizes_vary + list(same.values())
+        slower = [f"not ({text})" for sizes, text in same.items() if firsts[sizes]]
+        return " and ".join([*slower, f"({' or '.join(allowed)})"])
 
 
 class CheckedCalls:
@@ -186,6 +198,16 @@ class CheckedCalls:
             _dense_strides(shape, numbers) if form == "order" else numbers
             for shape, (form, numbers) in zip(call.shapes, layouts, strict=True)
         ]
+
+    def source(self) -> str:
+        """Defines `vouches(data)` for a tuple of tensors: whether `strides_for` would give strides."""
+        lines = ["def vouches(data):", "    kinds = [(each.dtype, each.dim()) for each in data]"]
+        lines.append("    s = [size for each in data for size in each.shape]")
+        for kind, group in self._groups:
+            if all(len(path) == 1 and isinstance(each, tuple) for path, each in kind):
+                kinds = ", ".join(f"(torch.{dtype}, {rank})" for _, (dtype, rank) in kind)
+                lines += [f"    if kinds == [{kinds}] and {group.test()}:", "        return True"]
+        return "\n".join([*lines, "    return False\n"])
 
     def _difference(self, call: ParsedCall) -> str:
         kinds = [dict(each.kind) for each in self._calls]
