@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -71,10 +72,9 @@ def _condition(
     data = [eval(place(each.route), scope) for each in first.inputs]
     further = [f"argument{at}" for at in range(len(named) + 1) if f"argument{at}" in named]
     arguments = [named.pop(name) for name in [*signature_of(module)[0], *further]] if further else []
-    device, cast = data[0].device, first.call.autocast
-    with torch.autocast(device.type, cast, enabled=bool(cast)):
-        own = _made(lambda: module.forward(*arguments, **named), mode, device)
-        traced = _made(lambda: reference(*data), mode, device)
+    with torch.autocast(data[0].device.type, first.call.autocast, enabled=bool(first.call.autocast)):
+        own = _made(lambda: module.forward(*arguments, **named), data, mode)
+        traced = _made(lambda: reference(*data), data, mode)
     if own != traced:  # comparing symbolic integers adds to the guards
         return ""
     guards = [PythonPrinter().doprint(guard.expr.xreplace(names)) for guard in shape_env.guards]
@@ -89,25 +89,36 @@ def _condition(
     )
 
 
-def _made(function: Callable[[], Any], mode: FakeTensorMode, device: torch.device) -> list[Any]:
-    """The torch calls on which the result of `function` depends, each with its arguments other than tensors."""
+def _made(function: Callable[[], Any], data: list[torch.Tensor], mode: FakeTensorMode) -> list[Any]:
+    """The torch calls on which the result of `function` depends. A tensor is given by where it came from."""
 
     class Caller(torch.nn.Module):
-        def forward(self) -> Any:
-            with mode:
+        def forward(self, data: list[torch.Tensor]) -> Any:
+            with mode, enable_python_dispatcher():
                 return function()
 
-    recording = Recording(caller := Caller(), device, caller)
-    calls, _ = needed(recording.torch_calls, seen_in(recording.outermost[0].result))
-    found = [(getattr(each.function, "__name__", ""), *_values((each.arguments, each.named))) for each in calls]
-    return [each for each in found if each[0] != "detach"]  # a trace has it in place of no_grad
+    recording = Recording(caller := Caller(), data[0].device, lambda: caller(data))
+    call, found = recording.outermost[0], list[Any]()
+    origins: dict[int, Any] = {call.given["data", at].number: at for at in range(len(data))}
+    for each in needed(recording.torch_calls, seen_in(call.result))[0]:
+        name, given = getattr(each.function, "__name__", ""), list(_values((each.arguments, each.named), origins))
+        is_idle = "dropout" in name and (each.named.get("training") is False or each.named.get("p") == 0)
+        if each.results and (is_idle or name == "detach"):  # a trace lacks the first, and has the other for no_grad
+            origins[each.results.number] = origins.get(each.arguments[0].number)
+        else:
+            origins |= {tensor.number: (len(found), at) for at, tensor in enumerate(seen_in(each.results))}
+            found.append((name, given))
+    made = (origins.get(tensor.number) for tensor in seen_in(call.result))
+    return [*found, *dict.fromkeys(origin for origin in made if isinstance(origin, tuple))]
 
 
-def _values(value: Any) -> Iterator[Any]:
+def _values(value: Any, origins: Mapping[int, Any]) -> Iterator[Any]:
     if isinstance(value, slice):
         value = value.start, value.stop, value.step
     if isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _values(item)
+            yield from _values(item, origins)
+    elif isinstance(value, SeenTensor):
+        yield SeenTensor, origins.get(value.number)
     else:
-        yield SeenTensor if isinstance(value, SeenTensor) else str(value) if isinstance(value, torch.device) else value
+        yield str(value).partition(":")[0] if isinstance(value, torch.device | str) else value

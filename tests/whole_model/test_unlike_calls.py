@@ -129,7 +129,8 @@ def test_a_size_between_those_checked_never_runs_the_trace(tmp_path, mode, paddi
 
 
 def test_sizes_between_those_checked_run_the_kernel_in_one_dynamic_graph(tmp_path, monkeypatch):
-    part = extracted(tmp_path, OWN + 'TEST_SHAPES += [{"batch": 1, "tokens": 10}]')
+    text = OWN.replace("self.down(inner)", "self.down(nn.functional.dropout(inner, training=False))")
+    part = extracted(tmp_path, text + 'TEST_SHAPES += [{"batch": 1, "tokens": 10}]')
     original, model, fast = both_models(part)
     monkeypatch.setenv("WARPLOG_STRICT", "1")
     compiled = run_as("dynamic", model, graphs := [])
@@ -187,6 +188,7 @@ def test_gradients_that_were_not_recorded_are_the_module_s_own(set_up, mode):
         lambda block: setattr(block, "act", torch.nn.GELU()),
         lambda block: setattr(block, "act", functools.partial(F.leaky_relu, negative_slope=0.5)),
         lambda block: setattr(block, "last", lambda x: x.cos()),
+        lambda block: setattr(block.up, "bias", None),
         lambda block: block.powers.append(3),
         lambda block: setattr(block, "_shift", 2.0),
         lambda block: setattr(block.config, "factor", 3.0),

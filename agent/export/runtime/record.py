@@ -201,12 +201,12 @@ class CheckedCalls:
 
     def source(self) -> str:
         """Defines `vouches(data)` for a tuple of tensors: whether `strides_for` would give strides."""
-        lines = ["def vouches(data):", "    kinds = [(each.dtype, each.dim()) for each in data]"]
-        lines.append("    s = [size for each in data for size in each.shape]")
+        lines = ["def vouches(data):", "    kinds = [(it.dtype, it.ndim) for it in data if it is not None]"]
         for kind, group in self._groups:
             if all(len(path) == 1 and isinstance(each, tuple) for path, each in kind):
                 kinds = ", ".join(f"(torch.{dtype}, {rank})" for _, (dtype, rank) in kind)
-                lines += [f"    if kinds == [{kinds}] and {group.test()}:", "        return True"]
+                lines += [f"    if kinds == [{kinds}]:", "        s = []", "        for it in data:"]
+                lines += ["            s += it.shape", f"        if {group.test()}:", "            return True"]
         return "\n".join([*lines, "    return False\n"])
 
     def _difference(self, call: ParsedCall) -> str:

@@ -95,19 +95,22 @@ class VouchedKernel:
         self.without_gradient = tuple(at for at, it in enumerate(record["arguments"]) if it not in record["gradients"])
         self.vouches = _module(f"{name}_record", f"import torch\n{self.guarded._checked.source()}").vouches
 
-    def run(self, data: tuple[torch.Tensor, ...]) -> Any:
+    def run(self, data: tuple[Any, ...]) -> Any:
+        if not self.vouches(data):
+            raise CallRefused(self._difference(data))
+        if reason := _place_refusal(self.name, data[0].device):
+            raise CallRefused(reason)
         if torch.is_grad_enabled():
             for at in self.without_gradient:
                 if data[at].requires_grad:
                     raise CallRefused("it needs gradients that were not recorded. For inference, use torch.no_grad()")
-        if reason := _place_refusal(self.name, data[0].device):
-            raise CallRefused(reason)
-        if self.vouches(data):
-            return self.export(data)
+        return self.export(data)
+
+    def _difference(self, data: tuple[Any, ...]) -> str:
         if torch.compiler.is_compiling() or self.name in _WARNED:
-            raise CallRefused("it was not checked at these sizes and dtypes, or was slower there")
-        signature = [f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}" for each in data]
-        raise CallRefused(str(self.guarded._checked.strides_for(signature)))
+            return "it was not checked at these sizes and dtypes, or was slower there"
+        texts = [f"{each.dtype}{list(each.shape)}" if torch.is_tensor(each) else repr(each) for each in data]
+        return str(self.guarded._checked.strides_for([text.removeprefix("torch.") for text in texts]))
 
 
 def _place_refusal(name: str, device: torch.device) -> str:
@@ -222,7 +225,8 @@ def _settings_test(settings: list[tuple[str, dict[str, Any]]]) -> str:
             if value is None:
                 tests.append(f"{read} is None")
             elif name != "forward":
-                tests.append(f"not isinstance(value := {read}, torch.Tensor) and value == {value!r}")
+                is_usual = f"type(value := {read}) is {type(value).__name__}"  # far quicker than isinstance
+                tests.append(f"({is_usual} or not isinstance(value, torch.Tensor)) and value == {value!r}")
     return "def has_settings(inside, patched):\n    return (\n        " + "\n        and ".join(tests) + "\n    )\n"
 
 
