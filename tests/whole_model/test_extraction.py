@@ -67,7 +67,7 @@ def test_a_part_that_cannot_be_extracted_is_listed_and_its_layers_go_on(tmp_path
 def test_a_shape_that_runs_other_code_is_left_out(tmp_path):
     part = extracted(tmp_path, OWN.replace(RETURN, f"        x = x * 2 if tokens < 10 else x\n{RETURN}"))
     assert load(part.specs["block"].ref, CPU).names["TEST_SHAPES"] == [{"batch": 4, "tokens": 24}]
-    assert "block runs other code at (batch=3, tokens=7), so it gets no kernel there." in part.found.notes
+    assert "block gets no kernel at (batch=3, tokens=7): it runs other code there." in part.found.notes
 
 
 def test_a_step_that_compiles_the_model_is_extracted_as_if_it_did_not(own, tmp_path):
