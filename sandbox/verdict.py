@@ -50,12 +50,12 @@ class Checks(BaseModel):
 
 
 class Accuracy(BaseModel):
-    """The kernel's largest error on one case, against the float64 reference, and the error that was allowed."""
+    """The kernel's error on one case against the float64 reference, in the output that is nearest to its limit."""
 
     case: str  # the case's name
     relative_l2: float  # the L2 norm of the error, divided by that of the right output
     allowed_l2: float  # the largest `relative_l2` that passes
-    worst: float  # the largest error of one element, divided by the root mean square of the right output
+    worst: float  # the largest error of one element, in the output's own units
     allowed_worst: float  # the largest `worst` that passes
 
 

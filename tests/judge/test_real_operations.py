@@ -1,5 +1,6 @@
 """What a problem file may declare, with a real judge: each has an honest kernel and a false twin."""
 
+import re
 from contextlib import closing
 from pathlib import Path
 
@@ -136,6 +137,19 @@ def test_gradients_are_checked_like_outputs(judge, device):
     rounded = verdict("(upstream * x).bfloat16().float().sum(0)")
     assert missing.status == rounded.status == "wrong" and not missing.overwrites_upstream
     assert "autograd found no output['grad weight']" in missing.message
+
+
+def test_the_accuracy_shown_is_that_of_the_least_accurate_output(judge):
+    declared = "def reference(x, weight):\n    return x * weight, x.clone()"
+    verdict = judge(declared, "def custom_kernel(data):\n    return data[0] * data[1], data[0].clone()")
+    assert verdict.status == "ok", verdict.message
+    assert max(each.relative_l2 for each in verdict.accuracy) > 1e-8  # the last output is exact
+
+
+def test_a_miss_of_the_tolerance_is_shown_beside_the_references_own_error(judge):
+    verdict = judge("TOLERANCE = 1e-9", changed("x = x.nextafter(x + 1)"))
+    assert (verdict.status, verdict.checks.accuracy, verdict.checks.published) == ("wrong", True, False)
+    assert re.search(r"relative L2 error is \S+e-08, and the reference's is \S+e-08", verdict.message)
 
 
 @pytest.mark.parametrize("device", DEVICES)

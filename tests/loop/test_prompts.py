@@ -9,7 +9,7 @@ from agent.reply import parse_reply
 from agent.worklog import events as ev
 from problems import catalog
 from sandbox.knobs import read_knobs
-from sandbox.verdict import CaseResult, Environment, Launch, Rules, Verdict
+from sandbox.verdict import CaseResult, Checks, Environment, Launch, Rules, Verdict
 from tests.loop.fakes import reply
 from tests.loop.sessions import SessionBuilder
 from tests.loop.verdicts import (
@@ -214,3 +214,10 @@ def test_clipping_keeps_both_ends_within_its_limit(most):
 
     assert len(clipped) <= most
     assert (clipped[0], clipped[-1]) == ("<", ">")
+
+
+def test_a_kernel_that_misses_only_the_tolerance_is_told_of_rounding_and_not_of_races(tmp_path):
+    verdict = failed_verdict("wrong").model_copy(update={"checks": Checks(accuracy=True, published=False)})
+    body = next_prompt(SessionBuilder(tmp_path).start().step(verdict).session).body
+
+    assert "tail of rounding" in body and "missing barrier" not in body

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from problems.base import Case
 from sandbox.judge.cases.cases import Cases
+from sandbox.judge.checks.comparison import least_accurate
 from sandbox.judge.failure import Failure
 from sandbox.judge.runners.loaded_kernel import LoadedKernel, Wrong
 from sandbox.judge.runners.pool import share_compiled
@@ -104,8 +105,7 @@ class Checker:
                     self._passed(part)
             kernel.make_room()
             if found := kernel.comparison.accuracy:
-                known = self.accuracy.get(found.case, found)
-                self.accuracy[found.case] = max(known, found, key=lambda entry: entry.relative_l2 / entry.allowed_l2)
+                self.accuracy[found.case] = least_accurate(self.accuracy.get(found.case), found) or found
 
     def _passed(self, *parts: str) -> None:
         for part in parts:

@@ -11,7 +11,7 @@ from problems.base import FEW_FLIPS, Case, Data, Tolerance, is_inexact
 from sandbox.judge.cases.fairness import second_look
 from sandbox.judge.cases.oracle import Expected, Leaves, Oracle, leaves_of
 from sandbox.judge.checks import mismatch
-from sandbox.judge.checks.accuracy import beyond, count_of, error_of, is_finite, thinned
+from sandbox.judge.checks.accuracy import beyond, count_of, error_of, is_finite, scale_of, thinned
 from sandbox.judge.runners.replies import Output
 from sandbox.judge.runners.shared_buffers import SharedBuffers
 from sandbox.runner import tree
@@ -26,6 +26,11 @@ _FAMILY_FAULT = " Either precision is lost, or the kernel ignores what this fami
 class Comparison:
     complaint: str | None = None  # None if the output is right
     accuracy: Accuracy | None = None
+
+
+def least_accurate(*found: Accuracy | None) -> Accuracy | None:
+    """The one that uses most of the error that it is allowed."""
+    return max(filter(None, found), key=lambda each: each.relative_l2 / each.allowed_l2, default=None)
 
 
 def structure_complaint(structure: Data, outputs: Sequence[Output], device: str) -> str | None:
@@ -163,7 +168,8 @@ def by_equal_work(oracle: Oracle, expected: Expected, got: Leaves, data: Callabl
         if not isinstance(ours := got[path], torch.Tensor):
             found = replace(found, complaint=_value_complaint(path, ours, true))
         elif is_inexact(ours):
-            found = _float_comparison(oracle, expected, path, ours, true)
+            own = _float_comparison(oracle, expected, path, ours, true)
+            found = own if own.complaint else Comparison(None, least_accurate(found.accuracy, own.accuracy))
         elif not _is_left_to_checker(oracle, ours):
             found = replace(found, complaint=_rounding_complaint(oracle, expected, path, ours, true, data))
         if found.complaint:
@@ -214,10 +220,18 @@ def by_tolerance(oracle: Oracle, expected: Expected, got: Leaves, data: Callable
                 truth = None if exact is None else leaves_of(exact)
             if truth is None or (mask := mask & beyond(got[path], truth[path], tolerance)).any():
                 where = mismatch.describe(got[path], wanted, mask, _locator(oracle, path))
-                return Comparison(
-                    f"{where} (published tolerance: rtol {tolerance.rtol:.3g}, atol {tolerance.atol:.3g})."
-                )
+                text = f"{where} (published tolerance: rtol {tolerance.rtol:.3g}, atol {tolerance.atol:.3g})."
+                return Comparison(text + (_beside_reference(got[path], wanted, truth[path]) if truth else ""))
     return Comparison()
+
+
+def _beside_reference(ours: torch.Tensor, reference: torch.Tensor, true: torch.Tensor) -> str:
+    """So that a reader can tell a fault from the tail of ordinary rounding."""
+    if not is_inexact(true):
+        return ""
+    scale = scale_of(true)
+    own, theirs = (error_of(each, true, scale).l2 for each in (ours, reference))
+    return f" Against float64, that output's relative L2 error is {own:.2g}, and the reference's is {theirs:.2g}."
 
 
 def compare(oracle: Oracle, expected: Expected, got: Leaves, data: Callable[[], Data]) -> Comparison:
