@@ -16,7 +16,7 @@ _OPTIONAL = (
 def argument_names(script: Script, constant: str, parameters: list[str]) -> list[str]:
     """The parameters that `constant` lists. None if it lists other things, or if the file's own code uses it."""
     try:
-        value = ast.literal_eval(getattr(script.definition(constant), "value", None) or "")
+        value = ast.literal_eval(script.value(constant) or "")
     except (ValueError, TypeError, SyntaxError):
         return []
     names = [value] if isinstance(value, str) else value

@@ -63,14 +63,21 @@ class Script:
         """The last statement that binds `name`."""
         return next((statement for statement in reversed(self.statements) if name in names_bound(statement)), None)
 
+    def value(self, name: str) -> ast.expr | None:
+        """What is last assigned to `name`, also as one of several in `A, B = 1, 2`."""
+        match statement := self.definition(name):
+            case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+                return dict(zip(map(ast.unparse, targets), values, strict=False)).get(name)
+        return getattr(statement, "value", None)
+
     def literal(self, name: str, default: Any) -> Any:
         """The value of a module-level constant."""
         statement = self.definition(name)
         if statement is None:
             return default
         try:
-            return ast.literal_eval(getattr(statement, "value", statement))
-        except (ValueError, TypeError):
+            return ast.literal_eval(self.value(name) or "")
+        except (ValueError, TypeError, SyntaxError):
             raise ProblemError(f"{self.name}, line {statement.lineno}: write {name} out as a plain literal") from None
 
     def imports(self) -> set[str]:

@@ -317,6 +317,12 @@ def test_a_declaration_of_another_form_gets_a_note(write):
         cases_of(write("return weight * 2", more="GRADIENTS = ['wieght']", parameters="weight"))
 
 
+def test_declarations_may_share_a_line(write):
+    more = "GRADIENTS, CONSTANTS = ['x'], ['weight']"
+    problem = cases_of(write("return x * weight", "torch.randn(n, 8), torch.randn(8)", more, "x, weight")).problem
+    assert (list(problem.gradients), len(problem.constants)) == (["x"], 1)
+
+
 def test_packed_inputs_of_one_length_get_the_upstream_gradient_of_their_own_shape(write):
     more = "GRADIENTS = ['x']\nTEST_SHAPES = [{'n': 4}, {'n': 8}]"
     inputs = "torch.randn(32, 8), torch.arange(32) % n"
