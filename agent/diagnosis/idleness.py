@@ -81,6 +81,15 @@ def barriers(c: Counters) -> Evidence | None:
     return _starved(c, 1.5 * waiting, finding("barriers", f"warps spend {c.share(key):.0%} of their time {where}", key))
 
 
+def instruction_fetch(c: Counters) -> Evidence | None:
+    """It outranks low occupancy: more warps, each at another place in the code, would only fetch more."""
+    waiting = c.share("stall_no_instruction")
+    if waiting < 0.25 or c.busiest >= SATURATED or c.launch_us < 5 * BRIEF_US:  # a short kernel's code is always cold
+        return None
+    because = f"warps spend {waiting:.0%} of their time waiting for instruction fetch"
+    return _starved(c, 1 + waiting, finding("latency", because, "stall_no_instruction", _SMALLER_LOOP))
+
+
 def latency(c: Counters) -> Evidence | None:
     if c.busiest >= SATURATED or "compute_throughput" not in c or "dram_throughput" not in c:
         return None
@@ -97,4 +106,4 @@ def latency(c: Counters) -> Evidence | None:
     return Evidence(Rank.WAITING, 1 - c.busiest, finding("latency", because, key or "compute_throughput", helps))
 
 
-RULES = (brief, empty_sms, few_warps, barriers, latency)
+RULES = (brief, empty_sms, few_warps, barriers, instruction_fetch, latency)

@@ -27,3 +27,9 @@ def test_warps_that_queue_to_issue_are_limited_by_their_instructions():
 def test_latency_names_a_real_wait():
     latency = next(found for found in findings() if found.limit == "latency")
     assert latency.counter == "stall_no_instruction" and "instruction cache" in latency.helps
+
+
+def test_a_loop_that_outgrows_the_instruction_cache_is_named_before_occupancy():
+    unrolled = dict.fromkeys(("compute_throughput", "sm_busy", "issue_slots", "dram_throughput"), 37.8)
+    assert findings(**unrolled, stall_no_instruction=51.5)[0].counter == "stall_no_instruction"
+    assert findings(**unrolled)[0].limit == "occupancy"
