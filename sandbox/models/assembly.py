@@ -288,9 +288,10 @@ class Assembler:
         gain, time_ms = ratio(original[theirs], assembled[ours], paired=True), statistics.median(assembled[ours])
         if is_win(gain, time_ms, on_gpu=True) if self._machine.is_gpu else gain.high * _SLOWER_ON_A_CPU > 1:
             return ""
+        doubt = ", a difference that is within the noise" if gain.value > 1 else ""
         return (
             f"it is no gain in the model: on {environment.device}, a step takes {time_ms:.4g} ms with it ({ours}), "
-            f"and {statistics.median(original[theirs]):.4g} ms without it ({theirs})"
+            f"and {statistics.median(original[theirs]):.4g} ms without it ({theirs}){doubt}"
         )
 
     def _result(self, final: ModelTrial, alone: dict[str, ModelTrial], refusals: dict[str, str]) -> Assembly:
