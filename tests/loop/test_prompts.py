@@ -94,6 +94,12 @@ def test_under_the_published_check_one_rule_is_stated(tmp_path, name, request):
     assert not re.search("float64|equal work|also checked|Float32 accuracy", text)
 
 
+def test_under_equal_work_a_problem_files_tolerance_is_stated_too(tmp_path, request):
+    problem = catalog.resolve(str(request.config.rootpath / "examples/linear_cross_entropy.py"))
+
+    assert "0.03 for a 16-bit output" in next_prompt(SessionBuilder(tmp_path, problem).start().session).text
+
+
 def test_the_prefix_states_the_judges_rules_and_the_aim_once_for_all(tmp_path):
     first, second = aimed(timed_verdict(12.0), 40.0), aimed(timed_verdict(6.0, 12.0), 20.0)
     first.rules = Rules(families={"large": "x is 1,000 times larger"}, free_sizes={"n": "a multiple of 8"})
