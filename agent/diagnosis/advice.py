@@ -1,6 +1,6 @@
 """For each limit: its name in a sentence, the counter that usually shows it, and what usually helps."""
 
-from agent.diagnosis.types import Finding, Limit
+from agent.diagnosis.types import Diagnosis, Finding, Limit
 
 _TABLE: dict[Limit, tuple[str, str | None, str]] = {
     "dram_bandwidth": (
@@ -80,6 +80,14 @@ _TABLE: dict[Limit, tuple[str, str | None, str]] = {
     ),
 }
 
+_DIRECTIONS: dict[str, tuple[Limit, ...]] = {  # in which a reply attacks each limit
+    "memory traffic": ("dram_bandwidth", "cache_bandwidth", "uncoalesced", "local_memory"),
+    "latency": ("latency", "barriers", "launch_overhead"),
+    "parallelism": ("small_grid", "occupancy", "divergence"),
+    "arithmetic": ("arithmetic", "tensor_cores"),
+    "contention": ("atomics", "bank_conflicts"),
+}
+
 PHRASES = {limit: row[0] for limit, row in _TABLE.items()}
 COUNTERS = {limit: row[1] for limit, row in _TABLE.items()}
 
@@ -87,3 +95,10 @@ COUNTERS = {limit: row[1] for limit, row in _TABLE.items()}
 def finding(limit: Limit, because: str, counter: str | None = None, helps: str | None = None) -> Finding:
     """A finding with the limit's usual counter and remedy, unless it has better ones."""
     return Finding(limit=limit, because=because, counter=counter or COUNTERS[limit], helps=helps or _TABLE[limit][2])
+
+
+def directions(diagnosis: Diagnosis | None) -> list[str]:
+    """All five, beginning with those that the diagnosis points to."""
+    limits = [found.limit for kernel in diagnosis.kernels for found in kernel.findings] if diagnosis else []
+    shown = (name for limit in limits for name, attacked in _DIRECTIONS.items() if limit in attacked)
+    return list(dict.fromkeys([*shown, *_DIRECTIONS]))

@@ -9,6 +9,7 @@ from typing import Any
 
 import prompts
 from agent.diagnosis import Diagnosis, choose_guides
+from agent.diagnosis.advice import directions
 from agent.errors import UserError
 from agent.loop import search, templates
 from agent.models import Prompt, estimate_tokens
@@ -110,6 +111,7 @@ def _fitted(
             past=_past(session, room),
             hints=_latest(session.hints, room.hints),
             guides=further if room.guides and not tools else [],
+            directions=directions(step.diagnosis),
             room=room,
             tools=tools,
             is_ranked=session.is_ranked,

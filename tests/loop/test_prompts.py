@@ -3,6 +3,8 @@ import re
 
 import pytest
 
+from agent.diagnosis.advice import finding
+from agent.diagnosis.types import Diagnosis, KernelDiagnosis
 from agent.loop import prompting, search, templates
 from agent.models import estimate_tokens
 from agent.reply import parse_reply
@@ -98,6 +100,17 @@ def test_under_equal_work_a_problem_files_tolerance_is_stated_too(tmp_path, requ
     problem = catalog.resolve(str(request.config.rootpath / "examples/linear_cross_entropy.py"))
 
     assert "0.03 for a 16-bit output" in next_prompt(SessionBuilder(tmp_path, problem).start().session).text
+
+
+def test_parallel_ideas_beyond_the_second_follow_the_diagnosis(tmp_path):
+    session = SessionBuilder(tmp_path).start().step(6.0).session
+    findings = [finding("occupancy", "few warps"), finding("atomics", "one address")]
+    slowest = KernelDiagnosis(name="k", limit="occupancy", because="few warps", findings=findings)
+    session.best.diagnosis = Diagnosis(limit="occupancy", headline="Few warps.", kernels=[slowest])
+
+    bodies = [prompting.step_prompt(session, move).body for move in search.plan(session, 5)]
+    asked = [re.search(r"gain in \*\*(.*?)\*\*", body)[1] for body in bodies[2:]]
+    assert asked == ["parallelism", "contention", "memory traffic"]
 
 
 def test_the_prefix_states_the_judges_rules_and_the_aim_once_for_all(tmp_path):
