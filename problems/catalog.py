@@ -35,6 +35,10 @@ def ladder(ref: ProblemRef) -> list[Rung]:
     return folder_of(ref).ladder() if ref.kind == "builtin" else []
 
 
+def replaced_rungs(ref: ProblemRef) -> list[set[str]]:
+    return folder_of(ref).replaced_rungs() if ref.kind == "builtin" else []
+
+
 def expand(name_or_path: str) -> list[str]:
     """The problems in a folder of problems; for anything else, the argument itself."""
     path = None if _builtin_name(name_or_path) else _existing(name_or_path)

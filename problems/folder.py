@@ -78,6 +78,12 @@ class Folder:
             for step in steps
         ]
 
+    def replaced_rungs(self) -> list[set[str]]:
+        """The kernels that earlier releases shipped, each as the hashes of its lines."""
+        if not (self.path / "kernels/replaced.txt").exists():
+            return []
+        return [set(line.split()) for line in self.text("kernels/replaced.txt").splitlines()]
+
 
 @cache
 def builtin_folders() -> dict[str, Folder]:

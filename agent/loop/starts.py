@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -113,7 +114,12 @@ def is_ladder_copy(problem: ProblemSpec, source: Source) -> bool:
             recorded and len(lines & recorded) >= share * len(recorded)
         ):
             return True
-    return False
+    hashes = line_hashes(source)
+    return any(len(hashes & old) >= _COPY_SHARE * len(old) for old in catalog.replaced_rungs(problem.ref))
+
+
+def line_hashes(source: Source) -> set[str]:
+    return {f"{zlib.crc32(line.encode(errors='replace')):08x}" for line in code_lines(source)}
 
 
 def _lines_before_tidying(rung: Rung) -> set[str]:

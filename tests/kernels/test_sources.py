@@ -94,9 +94,14 @@ def test_a_rung_is_one_text_whether_it_comes_from_the_ladder_or_from_its_path():
 
 
 def test_a_rung_with_its_ptx_written_out_still_rests_on_the_ladder():
-    spec = resolve("gemm")  # of all the rungs, the header changes most of this one
-    assert is_ladder_copy(spec, Source(code=(HERE / "gemm_without_the_header.txt").read_text()))
+    spec, shipped = resolve("gemm"), FILES["gemm/04_wgmma_tma"]
+    code, calls = re.subn(r"\b(mbarrier|tma|wgmma|cluster|fence|bar|tensor_map)\w*", "asm volatile", shipped)
+    assert calls > 40 and is_ladder_copy(spec, Source(code=code))
     assert not is_ladder_copy(spec, Source(code=FILES["qkv/03_tensor_cores"]))
+
+
+def test_a_rung_of_an_earlier_release_still_rests_on_the_ladder():
+    assert is_ladder_copy(resolve("gemm"), Source(code=(HERE / "released_gemm.txt").read_text()))
 
 
 def test_a_rung_without_its_fallback_still_rests_on_the_ladder():
