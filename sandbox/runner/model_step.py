@@ -15,6 +15,7 @@ from . import tree
 
 Route = tuple[Any, ...]  # keys and indices; an attribute is its name after a dot
 _DEEPEST = 12
+_LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, types.ModuleType, enum.Enum)
 _MODULE_PLUMBING = frozenset(vars(torch.nn.Module()))
 
 
@@ -26,7 +27,7 @@ def _members(value: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(value))
     if isinstance(value, dict):
         return [(key, item) for key, item in value.items() if type(key) in (int, str) and str(key)[:1] != "."]
-    if isinstance(value, torch.Tensor | types.ModuleType | enum.Enum) or callable(value):
+    if isinstance(value, _LEAVES) or callable(value):
         return []
     return [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
 
