@@ -155,6 +155,17 @@ def test_a_training_problem_may_return_a_named_tuple_of_its_own(judged):
     assert_close(fast.scale(torch.ones(3, 8), torch.ones(8)).z, torch.full((3, 8), 2.0))
 
 
+def test_a_flag_that_the_judge_never_saw_set_is_not_frozen_by_torch_compile(judged, lenient):
+    fast = imported(judged(RMS.replace("+ eps) * w", "+ eps) * w, bool(x.isnan().any())"), None))
+    with pytest.warns(UserWarning, match="depends on the tensors' values"):
+        assert torch.compile(fast.rms, backend="aot_eager")(torch.full((9, 8), torch.nan), torch.ones(8))[1] is True
+
+
+def test_a_size_in_the_result_does_not_keep_the_kernel_from_being_compiled(judged):
+    fast = imported(judged(RMS.replace("+ eps) * w", "+ eps) * w, x.shape[1]"), None))
+    assert torch.compile(fast.rms, backend="aot_eager", fullgraph=True)(torch.ones(9, 8), torch.ones(8))[1] == 8
+
+
 def test_a_count_in_the_result_is_not_frozen_by_torch_compile(judged, lenient):
     fast = imported(judged(RMS.replace("+ eps) * w", "+ eps) * w, int((x > 1).sum())"), None))
     x, w = torch.full((9, 8), 2.0), torch.ones(8)

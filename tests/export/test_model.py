@@ -126,6 +126,18 @@ def test_an_overridden_method_is_used(lenient):
         assert_close(model(X), fast.OPERATOR.problem.Model.forward(model, X))
 
 
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [("scale = 1.0", 3.0), ("scale = property(lambda self: 1.0)", property(lambda self: 3.0))],
+    ids=["constant", "property"],
+)
+def test_an_overridden_class_attribute_is_used(lenient, own, other):
+    fast = load(PROBLEM.replace("* self.gain", f"* self.gain * self.scale\n\n    {own}"), KERNEL)
+    model = type("Louder", (fast.ModelNew,), {"scale": other})(24)
+    with pytest.warns(UserWarning, match="scale has been"):
+        assert_close(model(X), fast.OPERATOR.problem.Model.forward(model, X))
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_jit_traces_the_original(lenient):
     ours, theirs = pair(load(PROBLEM, KERNEL), 24)

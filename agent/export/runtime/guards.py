@@ -17,7 +17,7 @@ from sandbox.signature import signature_of
 from .constants import PreparedConstants
 from .embedded import EmbeddedModules
 from .gradients import UpstreamGuard, autocast_of, backward_repeats, under_autocast, with_reference_gradients
-from .record import CheckedCalls, Sizes, overlaps_itself
+from .record import CheckedCalls, Sizes, example_of, overlaps_itself, parse_tensor
 from .repeats import UNLIKE, is_flat, picker, repeat_of
 from .trees import (
     ALIGNMENT,
@@ -119,9 +119,22 @@ class GuardedKernel:
         self._results: dict[Any, Any] = {
             (repr(call["arguments"]), None): call["result"] for call in record["calls"] if "result" in call
         }
-        distinct = {repr((call["arguments"], call["result"])) for call in record["calls"] if "result" in call}
-        self.results_vary = len(distinct) > len(self._results)  # a plain value in them depends on the tensors' values
         self.fallbacks = 0
+
+    @functools.cached_property
+    def results_vary(self) -> bool:
+        """Whether the result holds a plain value that may depend on the tensors' values, as a count or a flag does."""
+        calls = [call for call in self.record["calls"] if "result" in call]
+        seen = {(repr(call["arguments"]), repr(call["result"])) for call in calls}
+        if len(seen) > len(dict(seen)):
+            return True
+        leaves = (text for call in calls for _, text in leaves_of(call["result"]))
+        if all(text in (None, "None") or parse_tensor(text) for text in leaves):
+            return False
+        with contextlib.suppress(Exception), torch.device("meta"):  # reading a value raises here
+            self.reference(example_of(calls[0]["arguments"], lambda shape, dtype, _: torch.empty(shape, dtype=dtype)))
+            return False
+        return True
 
     def kernel(self, device: torch.device) -> Any:
         """The kernel's module. Each device gets its own, since a kernel may keep a workspace."""

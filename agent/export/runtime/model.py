@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -26,6 +27,12 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, int | float | str | torch.dtype)
 
 
+def _class_members(module: torch.nn.Module) -> dict[str, Any]:
+    """The methods, properties and constants that its classes add to those of every module."""
+    names = {name for kind in type(module).__mro__[:-2] for name in vars(kind)} - set(dir(torch.nn.Module))
+    return {name: getattr(type(module), name) for name in sorted(names) if not name.startswith("__")}
+
+
 class CheckedModel:
     """The model as the judge built it, without its weights."""
 
@@ -47,14 +54,14 @@ class CheckedModel:
             return positions[owner], attribute
 
         self._layers = [(*place(name), type(module)) for name, module in modules.items() if name]
-        helpers = {name for kind in problem.Model.__mro__[:-2] for name in vars(kind)} - set(dir(torch.nn.Module))
-        self._methods = [(name, found) for name in helpers if inspect.isfunction(found := getattr(problem.Model, name))]
+        members = _class_members(self._model).items()
+        self._methods = [(name, found) for name, found in members if isinstance(found, FunctionType | property)]
         self._modes = [(positions[name], each.training) for name, each in modules.items() if self._has_modes(each)]
         self._settings = [
             (positions[prefix], name, copy.deepcopy(value), f"{prefix}.{name}".lstrip("."))
             for prefix, module in modules.items()
-            for name, value in {**vars(module), **module._parameters, **module._buffers}.items()  # a bias may be None
-            if name not in vars(torch.nn.Module()) and _is_plain(value)
+            for name, value in (_class_members(module) | vars(module) | module._parameters | module._buffers).items()
+            if name not in vars(torch.nn.Module()) and _is_plain(value)  # a bias may be None
         ]
         self._weights = [(name, *place(name)) for name in weights_of(self._model)]
         self._statistics = [
