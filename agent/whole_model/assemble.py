@@ -55,6 +55,8 @@ def assemble(
     for each in (*result.applied, *result.dropped):
         _complete(each, kernels[each.problem])
     result.dropped += dropped
+    if manifest.is_outdated:
+        result.notes.append("An earlier version extracted this model, so fewer settings are guarded: extract it again.")
     with contextlib.suppress(UserError, ProblemError):  # the folder may have been moved to another machine
         if manifest.origin and model_ref(manifest.origin)[0] != manifest.model:
             result.notes.append("The model file has changed. The one that was extracted was used: extract it again.")

@@ -39,7 +39,7 @@ def is_current(model: str, directory: Path) -> bool:
         return False
     manifest = ModelManifest.read(directory)
     is_whole = all((directory / f"{problem.name}.py").is_file() for problem in manifest.extraction.problems)
-    return is_whole and manifest.model == model_ref(model)[0]
+    return is_whole and not manifest.is_outdated and manifest.model == model_ref(model)[0]
 
 
 def _earlier_files(directory: Path) -> list[Path]:

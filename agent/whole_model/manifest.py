@@ -18,6 +18,11 @@ class ModelManifest(BaseModel):
     origin: str = ""  # the model file's own path; empty for `hf:ID`
     swaps: dict[str, dict[str, Any]]  # by problem: how its modules' calls map to its arguments
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether an earlier version wrote it, which did not record the settings that a module reads."""
+        return any("reads" not in call for swap in self.swaps.values() for call in swap["calls"])
+
     @classmethod
     def read(cls, directory: Path) -> Self:
         path = directory / MANIFEST

@@ -30,6 +30,7 @@ _LEAST_LONE_SHARE = 0.10  # for a layer with no product, which torch.compile wou
 _LEAST_LISTED = 0.001
 _MOST_TORCH_CALLS, _MOST_MATRICES = 160, 16  # in a part that one reply can still rewrite
 _TRAINING_PASSES = 3  # the backward pass is about twice the work of the forward one
+_UNPROVEN = "at others it cannot be shown to run the same code. One cause is `len(x)`, where `x.shape[0]` would do"
 _BETWEEN = "this is the work between its blocks, which are parts of their own"
 
 
@@ -257,6 +258,8 @@ class Extractor:
                 if shape not in part.shapes:
                     unlike.setdefault(self._unlike[part.calls[0][0].call.key, at], []).append(f"({case_name(shape)})")
             notes += [f"{name} gets no kernel at {' and '.join(at)}: {reason}." for reason, at in unlike.items()]
+            if not part.is_proven():
+                notes.append(f"{name} may get its kernel only at the listed shapes: {_UNPROVEN}.")
             files[name], calls = problem_text(part, full, small), part.swaps(spare, reads, full)
             swaps[name] = {"arguments": [each.name for each in part.listing.inputs], "calls": calls}
             problems.append(

@@ -89,12 +89,24 @@ def _condition(
     )
 
 
+class _AnyBackend(torch.overrides.TorchFunctionMode):
+    """A convolution chooses its backend by the sizes, which changes nothing of what it computes."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._shape_env: Any = mode.shape_env
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        chooses = getattr(func, "__name__", "").startswith("conv")
+        with self._shape_env.suppress_guards() if chooses else contextlib.nullcontext():
+            return func(*args, **kwargs or {})
+
+
 def _made(function: Callable[[], Any], data: list[torch.Tensor], mode: FakeTensorMode) -> list[Any]:
     """The torch calls on which the result of `function` depends. A tensor is given by where it came from."""
 
     class Caller(torch.nn.Module):
         def forward(self, data: list[torch.Tensor]) -> Any:
-            with mode, enable_python_dispatcher():
+            with mode, enable_python_dispatcher(), _AnyBackend(mode):
                 return function()
 
     recording = Recording(caller := Caller(), data[0].device, lambda: caller(data))

@@ -69,6 +69,10 @@ class Part:
         if self.sizes:
             self._proven[row[0].call.key] = other_sizes.condition(row, self.sizes, self._reference(), given)
 
+    def is_proven(self) -> bool:
+        """False if a module could not be followed on symbolic sizes, or turns one into a plain integer."""
+        return all(text and not re.search(r"\(\w+ == \d+\)", text) for text in self._proven.values())
+
     def swaps(
         self,
         spare: Mapping[CallKey, Any],

@@ -4,9 +4,11 @@ Only those that are read count. Others, such as the path that a model was loaded
 """
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import inspect
+import logging
 import math
 import types
 from collections import defaultdict
@@ -14,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 
 from sandbox.models.recording import CallKey, watching
@@ -34,6 +37,13 @@ def function_text(function: Any) -> str:
         shown = [each if isinstance(each, int | float | str) else getattr(each, "__name__", None) for each in held]
         text += repr((function.__code__.co_names, [each for each in shown if each is not None]))
     return text
+
+
+def numbers_text(value: Any) -> str:
+    """A digest of NumPy's numbers, which torch.compile hands over as a tensor."""
+    import zlib
+
+    return str(zlib.crc32(repr(value.tolist() if hasattr(value, "tolist") else value).encode()))
 
 
 def reads_in(model: torch.nn.Module, step: Callable[[], Any]) -> dict[tuple[CallKey, ...], Reads]:
@@ -86,16 +96,20 @@ def _fields(at: str, owner: Any, read: Mapping[int, set[str]], depth: int) -> It
         names = names - _PLUMBING - {*own["_parameters"], *own["_buffers"], *own["_modules"]}
     elif type(owner) is types.SimpleNamespace or callable(owner):  # their reads cannot be watched
         names = set(own)
+    elif dataclasses.is_dataclass(owner) and not own:  # it has slots
+        names = set(own := {field.name: getattr(owner, field.name, None) for field in dataclasses.fields(owner)})
     for name in sorted(names):
         value = own[name] if name in own else inspect.getattr_static(owner, name, None)
         is_computed = name not in own and (not is_plain(value) or getattr(owner, name, None) is not value)
         if not name.startswith("__") and not is_computed:  # what a property reads is among `names` itself
             yield from _same(f"getattr({at}, {name!r}, None)", value, read, depth + 1)
+        elif is_module and isinstance(value, types.FunctionType | staticmethod) and not name.startswith("__"):
+            yield f"{name!r} not in {at}.__dict__"
 
 
 def _same(at: str, value: Any, read: Mapping[int, set[str]], depth: int) -> Iterator[str]:
     """Each test stands alone, and raises for no value."""
-    if isinstance(value, torch.Tensor | torch.nn.Module | types.ModuleType) or depth > _DEEPEST:
+    if isinstance(value, torch.Tensor | torch.nn.Module | types.ModuleType | logging.Logger) or depth > _DEEPEST:
         return
     if value is None:
         yield f"{at} is None"
@@ -103,6 +117,11 @@ def _same(at: str, value: Any, read: Mapping[int, set[str]], depth: int) -> Iter
         text = f"float('{value}')" if type(value) is float and not is_plain(value) else repr(value)
         if value == value:
             yield f"not isinstance(value := {at}, torch.Tensor) and value == {text}"
+    elif isinstance(value, np.generic | np.ndarray):
+        yield f"not isinstance(value := {at}, torch.nn.Module) and numbers_text(value) == {numbers_text(value)!r}"
+    elif isinstance(value, slice | range):
+        for name in ("start", "stop", "step"):
+            yield from _same(f"getattr({at}, {name!r}, None)", getattr(value, name), read, depth + 1)
     elif isinstance(value, enum.Enum):
         yield f"getattr({at}, 'name', None) == {value.name!r}"
     elif isinstance(value, tuple | list | dict):
@@ -125,7 +144,8 @@ def source(found: Iterable[str], parameter: str) -> str:
     """Defines `reads_alike`. It is code, since torch.compile would check before every step that a table is the same."""
     joined = "\n        and ".join(found) or "True"
     text = f"def reads_alike({parameter}):\n    return (\n        {joined}\n    )\n"
-    if "function_text(" not in text:
-        return text
-    helper = inspect.getsource(function_text).replace(": Any", "")
-    return f"{helper}function_text._dynamo_marked_constant = True\n{text}"
+    for helper in (function_text, numbers_text):
+        if f"{helper.__name__}(" in joined:
+            definition = inspect.getsource(helper).replace(": Any", "")
+            text = f"{definition}{helper.__name__}._dynamo_marked_constant = True\n{text}"
+    return text

@@ -6,6 +6,7 @@ import itertools
 import warnings
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -58,6 +59,37 @@ class Block(nn.Module):
         y = self.act(self.up(self.reverse.apply(x))) * self.config.factor
         y = y * getattr(self.config, "more", 1) + self._shift
         return self.last(sum(y**power for power in self.powers))
+
+def load_model():
+    return Block().eval()
+
+def generate_input(batch):
+    return torch.randn(batch, 64)
+"""
+ODD_SETTINGS = """
+import dataclasses, logging
+import numpy as np
+
+SHAPES = TEST_SHAPES = [{"batch": 16}]
+
+@dataclasses.dataclass(slots=True)
+class Config:
+    factor: float = 2.0
+
+class Block(nn.Module):
+    act = staticmethod(F.relu)
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.config, self.log = nn.Linear(64, 256), Config(), logging.getLogger("block")
+        self.scale, self.taps, self.keep = 1 / np.sqrt(64), np.array([1.0, 2.0]), slice(0, 128)
+
+    def mix(self, y):
+        return y.tanh()
+
+    def forward(self, x):
+        torch.compiler.is_compiling() or self.log.debug("a call")
+        return self.mix(self.act(self.up(x)) * self.scale * self.config.factor)[:, self.keep] * self.taps[1]
 
 def load_model():
     return Block().eval()
@@ -208,6 +240,51 @@ def test_a_setting_that_the_module_reads_is_guarded(set_up, mode, change):
         with pytest.warns(UserWarning, match="runs its own forward"):
             got = run(x)
     assert_close(got, fast.remove(model)(x))
+
+
+@pytest.fixture(scope="module")
+def oddly_set_up(tmp_path_factory):
+    return extracted(tmp_path_factory.mktemp("odd"), HEAD + ODD_SETTINGS)
+
+
+@pytest.mark.parametrize("mode", ["eager", "static"])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("scale", np.float64(1)),
+        ("taps", np.array([1.0, 3.0])),
+        ("keep", slice(128, 256)),
+        ("config", SimpleNamespace(factor=5.0)),
+        ("act", F.gelu),
+        ("mix", torch.sigmoid),
+    ],
+)
+def test_settings_of_other_types_are_guarded_and_a_logger_is_not(oddly_set_up, mode, name, value):
+    _, model, fast = both_models(oddly_set_up)
+    x = torch.randn(16, 64)
+    with oddly_set_up.file.program.running("the step"):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*not its kernel")
+            model.log.setLevel(model.log.level)  # which empties its cache
+            run_as(mode, model)(x)
+        setattr(model, name, value)
+        with pytest.warns(UserWarning, match="runs its own forward"):
+            got = run_as(mode, model)(x)
+    assert_close(got, fast.remove(model)(x))
+
+
+def test_a_convolution_runs_its_kernel_at_every_batch_and_len_gets_a_note(tmp_path):
+    text = PADDED.replace("PADDING", "1").replace('"size": ', '"batch": ').replace('"batch": 32', '"batch": 3')
+    text = HEAD + text.replace("(size)", "(batch)").replace("2, 8, size, size", "batch, 8, 16, 16")
+    part = extracted(tmp_path, text)
+    _, model, fast = both_models(part)
+    with part.file.program.running("the step"):
+        model(torch.randn(9, 8, 16, 16))
+    assert fast.CALLS["down"] == 1 and "len(x)" not in str(part.found.notes)
+
+    (tmp_path / "len").mkdir()
+    pinned = extracted(tmp_path / "len", text.replace(".mean((2, 3))", ".reshape(len(x), -1)"))
+    assert "len(x)" in str(pinned.found.notes)
 
 
 def test_a_hook_is_named_and_the_kernel_is_back_without_it(set_up):
