@@ -17,8 +17,8 @@ waits for data, so it can fetch the instructions while the workers wait for thei
 Limit attacked: arithmetic and L2 traffic, at many rows. The previous kernel splits an operand again in every warp that
 uses it, and TF32 products run at half the rate of float16 ones. A few rows are still bound by latency.
 
-A model wrote this kernel in step 2 of the recorded session logs/h100-qkv. The sizes of block for 35 to 1,024 rows
-were added later.
+A model wrote this kernel in step 2 of the recorded session logs/h100-qkv, but for the sizes of block at 35 to 1,024
+rows.
 """
 
 from pathlib import Path
