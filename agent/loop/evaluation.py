@@ -113,8 +113,7 @@ class Evaluator:
 
     def _record(self, step: Step, verdict: Verdict) -> None:
         session, hypothesis = self._session, step.hypothesis
-        parent = session.parent_of(step)
-        before = parent if parent and parent.status == "ok" and parent.segment == step.segment else session.incumbent
+        before = _measured_parent(session, step) or session.incumbent
         blamed = hypothesis.counter or hypothesis.limit or step.own_hypothesis
         earlier, dueled = before.verdict if before else None, before is session.incumbent
         outcome = score(hypothesis.predicted_ms, blamed, earlier, verdict, dueled_parent=dueled)
@@ -128,6 +127,15 @@ class Evaluator:
                 against=before.index if before else None,
             )
         )
+
+
+def _measured_parent(session: Session, step: Step) -> Step | None:
+    """The step that `step` was made from, or its copy if that was on another machine, if it is correct here."""
+    copies = (each for each in session.current_steps if each.purpose == "start" and each.parent == step.parent)
+    parent = session.parent_of(step)
+    if parent and parent.segment != step.segment:
+        parent = next(copies, None)
+    return parent if parent and parent.status == "ok" else None
 
 
 def _judged_before(session: Session, step: Step) -> Step | None:

@@ -54,9 +54,11 @@ def from_rung(rung: Rung, hypothesis: Hypothesis, **place: Any) -> ev.Proposed:
 
 
 def carried_over(session: Session, *, from_ladder: bool = True) -> ev.Proposed:
-    """The start of a later segment: the best kernel so far, or else the first."""
+    """The start of a later segment: the best kernel so far, or else the first. Steps may be judged out of order."""
     steps = [step for step in session.steps if step.source and (from_ladder or not step.rests_on_ladder)]
-    leaders = [step for step in steps if step.promoted] or [step for step in steps if step.purpose == "start"]
+    judged = {event.step: at for at, event in enumerate(session.events) if isinstance(event, ev.Judged)}
+    promoted = sorted((step for step in steps if step.promoted), key=lambda step: judged[step.index])
+    leaders = promoted or [step for step in steps if step.purpose == "start"]
     if not leaders:
         return _starter(session.problem, len(session.steps))
     start = copy_of(session, leaders[-1], len(session.steps), "start")

@@ -260,6 +260,19 @@ def test_another_gpu_starts_a_segment_from_the_best_kernel(optimize, judge, mode
     assert "Other GPU" in model.prompts[1].prefix
 
 
+def test_replies_that_are_judged_on_another_gpu_are_scored_against_their_parent_and_carried_on(optimize, judge):
+    session = optimize(model="manual", budget=5, parallel=2)
+    judge.environment = GPU.model_copy(update={"device": "Second GPU"})
+    session = resume(session, Answers(replies=[("a.md", reply(3.0, predicted=3)), ("b.md", reply(6.0, predicted=6))]))
+
+    assert [step.purpose for step in session.steps[1:4]] == ["optimise", "optimise", "start"]
+    assert [step.outcome.before_ms for step in session.steps[1:3]] == [session.steps[3].time_ms] * 2
+
+    judge.environment = GPU.model_copy(update={"device": "Third GPU"})
+    session = resume(session, Answers(replies=[("c.md", reply(4.0)), ("d.md", reply(5.0))]))
+    assert session.best.code == kernel(3.0)
+
+
 def test_a_model_sees_no_shipped_kernel_unless_the_user_starts_from_one(optimize, model):
     problem = catalog.resolve("swiglu")
     shipped = [rung.source.code.strip() for rung in catalog.ladder(problem.ref)]
