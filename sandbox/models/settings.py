@@ -98,12 +98,12 @@ def _fields(at: str, owner: Any, read: Mapping[int, set[str]], depth: int) -> It
         names = set(own)
     elif dataclasses.is_dataclass(owner) and not own:  # it has slots
         names = set(own := {field.name: getattr(owner, field.name, None) for field in dataclasses.fields(owner)})
-    for name in sorted(names):
+    for name in sorted(name for name in names if not name.startswith("__")):
         value = own[name] if name in own else inspect.getattr_static(owner, name, None)
         is_computed = name not in own and (not is_plain(value) or getattr(owner, name, None) is not value)
-        if not name.startswith("__") and not is_computed:  # what a property reads is among `names` itself
+        if not is_computed:  # what a property reads is among `names` itself
             yield from _same(f"getattr({at}, {name!r}, None)", value, read, depth + 1)
-        elif is_module and isinstance(value, types.FunctionType | staticmethod) and not name.startswith("__"):
+        elif is_module and isinstance(value, types.FunctionType | staticmethod):
             yield f"{name!r} not in {at}.__dict__"
 
 

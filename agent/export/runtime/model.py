@@ -57,11 +57,12 @@ class CheckedModel:
         members = _class_members(self._model).items()
         self._methods = [(name, found) for name, found in members if isinstance(found, FunctionType | property)]
         self._modes = [(positions[name], each.training) for name, each in modules.items() if self._has_modes(each)]
+        plumbing = vars(torch.nn.Module())
         self._settings = [
             (positions[prefix], name, copy.deepcopy(value), f"{prefix}.{name}".lstrip("."))
             for prefix, module in modules.items()
             for name, value in (_class_members(module) | vars(module) | module._parameters | module._buffers).items()
-            if name not in vars(torch.nn.Module()) and _is_plain(value)  # a bias may be None
+            if name not in plumbing and _is_plain(value)  # a bias may be None
         ]
         self._weights = [(name, *place(name)) for name in weights_of(self._model)]
         self._statistics = [
