@@ -6,6 +6,7 @@ Each is asked for by one line of plain Python, which also works where the file l
 import ast
 import re
 import textwrap
+from functools import lru_cache
 from pathlib import Path
 
 from problems.spec import ProblemError
@@ -56,6 +57,7 @@ def joined(code: str, path: Path, callers: tuple[str, ...] = ()) -> str:
     return _READS_FALLBACK.sub(pasted, code)
 
 
+@lru_cache(maxsize=16)  # a ladder is read again for every reply
 def _with_global_imports(code: str, path: Path) -> str:
     """Triton looks up a name that only an annotation uses, such as `tl` in `x: tl.tensor`, among the globals."""
     try:
