@@ -9,6 +9,7 @@ import textwrap
 from functools import lru_cache
 from pathlib import Path
 
+from problems.parsing import parse
 from problems.spec import ProblemError
 from problems.text import read_text
 
@@ -61,7 +62,7 @@ def joined(code: str, path: Path, callers: tuple[str, ...] = ()) -> str:
 def _with_global_imports(code: str, path: Path) -> str:
     """Triton looks up a name that only an annotation uses, such as `tl` in `x: tl.tensor`, among the globals."""
     try:
-        statements = ast.parse(code).body
+        statements = parse(code).body
     except SyntaxError as error:
         raise ProblemError(f"the fallback {path} is not Python: {error.msg}") from None
     imports = [alias for node in statements if isinstance(node, ast.Import | ast.ImportFrom) for alias in node.names]

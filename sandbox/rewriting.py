@@ -1,20 +1,17 @@
 """Replacing nodes of a Python file in place, so that its comments and layout stay as they were."""
 
 import ast
-import warnings
 from collections.abc import Iterable
 from itertools import accumulate
+
+from problems.parsing import parsed
 
 BOM = "\ufeff"
 
 
 def parse(code: str) -> ast.Module | None:
     """The tree, or None if `code` is not Python. Reporting that is left to whoever runs it."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(code.removeprefix(BOM))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+    return parsed(code.removeprefix(BOM))
 
 
 def replace(code: str, edits: Iterable[tuple[ast.expr | ast.stmt, str]]) -> str:

@@ -15,6 +15,7 @@ from problems.catalog import export_footer
 from problems.importers import drop_in, small_file
 from problems.importers.bundle import BINARY, checked_name, entry_script
 from problems.importers.syntax import Script, names_bound
+from problems.parsing import parse
 from problems.spec import ProblemRef
 from sandbox import rewriting
 from sandbox.verdict import Verdict
@@ -151,7 +152,7 @@ def _joined(names: list[str], function: str) -> str:
         members["builtins"].add(function)
     for name in names:
         text = (_SIGNATURE if name == "sandbox.signature" else _RUNTIME / f"{name}.py").read_text(encoding="utf-8")
-        module = ast.parse(text)
+        module = parse(text)
         imports = [node for node in module.body if isinstance(node, ast.Import | ast.ImportFrom)]
         for node in imports:
             if isinstance(node, ast.Import):

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from agent.reply.choice import Choice, choose
 from agent.reply.edits import Edit, EditError, apply_edits, are_applied, read_edits
 from agent.reply.layout import Layout
-from agent.reply.pasting import is_button, parse, plain_python, plain_spaces, without_buttons
+from agent.reply.pasting import is_button, plain_python, plain_spaces, without_buttons
 from agent.reply.pieces import C_COMMENTS, CUDA_START, binds_entry, defines_host, read_piece
 from agent.reply.unfenced import unfence, untangled
+from problems.parsing import parsed
 from problems.spec import Source
 from sandbox.job import MAX_SOURCE_BYTES
 
@@ -29,7 +30,7 @@ def is_bare_file(text: str, cu_entry: str) -> bool:
     """Whether `text` is a source file and nothing else."""
     if not _fits(text):
         return False
-    if (tree := parse(text)) is not None:
+    if (tree := parsed(text)) is not None:
         values = [node.value for node in tree.body if isinstance(node, ast.Expr)]
         is_stray = any(isinstance(value, ast.Name | ast.BinOp) for value in values)  # a window's "Retry" or "2/2"
         return binds_entry(tree) and not is_stray

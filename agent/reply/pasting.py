@@ -1,10 +1,10 @@
 """Undoing what a chat window, a browser or a word processor does to code on its way to a file."""
 
-import ast
 import html
 import re
 import textwrap
-import warnings
+
+from problems.parsing import parsed
 
 _LABELS = (
     r"python3?|py|cuda|cpp|c\+\+|triton|diff|code|text|copy(?: code| to clipboard)?|copied!?|edit|run(?: code)?"
@@ -38,14 +38,6 @@ _STRING = "|".join(
 )
 _PYTHON_TOKEN = re.compile(rf"(?P<comment>#[^\n]*)|(?P<string>{_STRING})|[^\x00-\x7f]", re.DOTALL)
 _CUDA_TOKEN = re.compile(rf"(?P<comment>//[^\n]*|/\*.*?(?:\*/|\Z))|(?P<string>{_STRING})|[^\x00-\x7f]", re.DOTALL)
-
-
-def parse(code: str) -> ast.Module | None:
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            return ast.parse(code)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return None
 
 
 def is_button(line: str) -> bool:
@@ -82,11 +74,11 @@ def without_buttons(block: str) -> str:
 
 def plain_python(code: str) -> str:
     """`code` as it was written, if typography or escaping is why it does not parse."""
-    if parse(code):
+    if parsed(code):
         return code
     plain = _PYTHON_TOKEN.sub(_plain_token, code)
     unescaped = re.sub(r"\\([_*#\[\]<>=+-])", r"\1", plain)
-    return next((each for each in (plain, html.unescape(plain), unescaped) if parse(each)), plain)
+    return next((each for each in (plain, html.unescape(plain), unescaped) if parsed(each)), plain)
 
 
 def plain_cuda(code: str) -> str:

@@ -8,7 +8,8 @@ import textwrap
 import warnings
 from dataclasses import dataclass
 
-from agent.reply.pasting import parse, plain_cuda, plain_python, plain_spaces
+from agent.reply.pasting import plain_cuda, plain_python, plain_spaces
+from problems.parsing import parsed
 from problems.spec import Source
 
 PYTHON_ENTRY = re.compile(
@@ -59,7 +60,7 @@ def read_piece(code: str, cu_entry: str) -> Piece:
     if spaced[:1] in " \t":
         code, spaced = textwrap.dedent(code), textwrap.dedent(spaced)
     python = plain_python(code)
-    if (tree := parse(python)) is not None:
+    if (tree := parsed(python)) is not None:
         return _python_piece(python, tree)
     if not (PYTHON_ENTRY.search(python) or _PYTHON_START.search(python)) and ("{" in code or CUDA_START.search(spaced)):
         return _cuda_piece(plain_cuda(code), cu_entry)

@@ -6,8 +6,9 @@ import re
 from agent.reply.edits import read_edits
 from agent.reply.fields import is_label
 from agent.reply.layout import BREAK, Block, Layout, lead_of
-from agent.reply.pasting import is_button, parse, plain_python, plain_spaces, unglued, without_buttons
+from agent.reply.pasting import is_button, plain_python, plain_spaces, unglued, without_buttons
 from agent.reply.pieces import C_COMMENTS, CUDA_START, PYTHON_ENTRY, defines_host, read_piece
+from problems.parsing import parsed
 
 _MOST_LINES = 20_000
 _SENTENCE = re.compile(r"[A-Z][a-z]*[ ,][^=]*[.:!?]\s*")
@@ -26,7 +27,7 @@ def untangled(layout: Layout, cu_entry: str) -> Layout:
     for block in layout.blocks:
         inner = [block]
         if PYTHON_ENTRY.search(block.code) and not read_edits(block.code):
-            if not parse(plain_python(without_buttons(block.code))):
+            if not parsed(plain_python(without_buttons(block.code))):
                 apart = unfence(block.code, cu_entry)
                 words = [line for line in apart.prose.replace(BREAK, "").split("\n") if line.strip()]
                 if words and all(is_button(line) or is_label(line) or _SENTENCE.fullmatch(line) for line in words):
@@ -38,7 +39,7 @@ def untangled(layout: Layout, cu_entry: str) -> Layout:
 
 def _files(block: Block) -> list[Block]:
     """A block that defines the entry point twice, with imports in between, is two files."""
-    tree = parse(block.code) if block.code.count("\ndef custom_kernel") == 2 else None
+    tree = parsed(block.code) if block.code.count("\ndef custom_kernel") == 2 else None
     body = tree.body if tree else []
     entries = [at for at, node in enumerate(body) if isinstance(node, ast.FunctionDef) and node.name == "custom_kernel"]
     between = body[entries[0] : entries[1]] if len(entries) == 2 else []
@@ -120,7 +121,7 @@ def _is_statement(line: str) -> bool:
         return False
     if _OPENS_STATEMENT.match(line):
         return True
-    tree = parse(plain_python(line))
+    tree = parsed(plain_python(line))
     match tree.body if tree else []:
         case [] | [ast.AnnAssign(value=None)]:
             return False

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterable
 from typing import Any
 
+from problems.parsing import parse
 from problems.spec import ProblemError
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -49,7 +50,7 @@ class Script:
     def __init__(self, name: str, text: str) -> None:
         self.name, self.text = name, text
         try:
-            self.tree = ast.parse(text, name)
+            self.tree = parse(text, name)
         except SyntaxError as error:
             raise ProblemError(f"{name}, line {error.lineno}: {error.msg}") from None
         except (RecursionError, MemoryError):
