@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -24,6 +25,10 @@ def _none_of_the_users_settings(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would search torch and transformers, for a fifth of a second
 
 
 def pytest_collection_modifyitems(config, items):

@@ -13,7 +13,13 @@ from sandbox.profiling.launches import short_name
 from sandbox.verdict import CompiledKernel, Profile, Roofline, Verdict
 
 _LAUNCH_BOUND = 0.5  # the share of a call from which launching it outweighs anything inside its kernels
+_LEADS = 0.1  # the share of a call from which a kernel may speak for it
 _HEAVY_SPILL = 256  # bytes a thread
+_LIBRARY = finding(
+    "unknown",
+    "it is a library's kernel, and has no counters",
+    helps="Compare its time with its arithmetic. If it is near that floor, the gain lies in the work around it.",
+)
 
 
 def diagnose(verdict: Verdict) -> Diagnosis | None:
@@ -34,7 +40,8 @@ def diagnose(verdict: Verdict) -> Diagnosis | None:
     if launching and overhead >= _LAUNCH_BOUND:
         subject, first = "The call", launching
     elif kernels:
-        subject, first = _subject(kernels, profile), kernels[0].findings[0]
+        lead = next((kernel for kernel in kernels if _says_more(kernel)), kernels[0])
+        subject, first = _subject(lead, len(kernels), profile), lead.findings[0]
     else:
         subject, first = "The call", _without_counters(None, roofline)[0]
     return Diagnosis(
@@ -51,22 +58,29 @@ def diagnose(verdict: Verdict) -> Diagnosis | None:
     )
 
 
-def _subject(kernels: list[KernelDiagnosis], profile: Profile) -> str:
-    name = short_name(kernels[0].name)
+def _says_more(kernel: KernelDiagnosis) -> bool:
+    """Than a longer kernel of a library's, of which nothing is known."""
+    return kernel.findings[0] != _LIBRARY and kernel.share >= _LEADS
+
+
+def _subject(kernel: KernelDiagnosis, of: int, profile: Profile) -> str:
+    name = short_name(kernel.name)
     where = f", in {passes}" if (passes := pass_of(name, profile)) else ""
-    return name if len(kernels) == 1 else f"{name} ({kernels[0].share:.0%} of the kernels' time{where})"
+    return name if of == 1 else f"{name} ({kernel.share:.0%} of the kernels' time{where})"
 
 
 def _kernels(profile: Profile, compiled: list[CompiledKernel], roofline: Roofline | None) -> list[KernelDiagnosis]:
     kernels = all_kernels(profile)
     total = sum(covered.duration_us for covered in kernels)
-    diagnoses = []
+    diagnoses, from_libraries = [], {short_name(launch.name) for launch in profile.timeline if launch.library}
     for covered in kernels:
         kernel = covered.kernel
         findings = kernel_findings(kernel)
         if not kernel.metrics and findings[0].limit == "unknown":
             own = next((item for item in compiled if short_name(item.name) == short_name(kernel.name)), None)
             findings = _without_counters(own, roofline if covered.duration_us >= total / 2 else None)
+            if findings[0].limit == "unknown" and short_name(kernel.name) in from_libraries:
+                findings = [_LIBRARY]
         diagnoses.append(conclude(covered, findings, total))
     return diagnoses
 

@@ -13,6 +13,7 @@ from sandbox.verdict import Verdict
 
 NOISE = 1.02  # a smaller gain than this is no gain, where no duel says otherwise
 CLOSE = 1.25  # a prediction within this factor of the measurement was right
+DRIFT = 1.1  # a kernel that is timed again and differs by more than this was disturbed once, or is on another machine
 
 Result = Literal["confirmed", "partly", "refuted", "untested"]
 
@@ -41,6 +42,8 @@ def score(
     if before and after and before.device != after.device:
         before = None  # times and counters of different GPUs are not compared
     earlier = before.aim_ms if before and (measured is None or bool(before.aim) == bool(after and after.aim)) else None
+    recorded, retimed = earlier, drifted_ms(earlier, after) if dueled_parent else None
+    earlier = retimed or earlier
     predicted = predicted_ms if predicted_ms and 0 < predicted_ms < float("inf") else None
     result: Result = "untested"
     if measured is None or after is None:
@@ -50,8 +53,10 @@ def score(
     else:
         summary = f"Predicted {duration(predicted)}, measured" if predicted else "No time was predicted; measured"
         summary += f" {duration(measured)}" + (f", from {duration(earlier)}." if earlier else ".")
+        if recorded and retimed:
+            summary += f" That is the best kernel's time in this run, though {duration(recorded)} is on record for it."
         if predicted:
-            result = _result(predicted, measured, earlier, after.won_duel if dueled_parent and before else None)
+            result = _result(predicted, measured, recorded, after.won_duel if dueled_parent and before else None)
         if after.duel and not after.won_duel and (gain := after.duel.ratio.value - 1) > 0:
             summary += f" In turns with the best kernel it was {gain:.1%} faster, which is within the noise."
     key = blamed_counter(blamed or "")
@@ -71,6 +76,12 @@ def score(
         counter_before=old,
         counter_after=new,
     )
+
+
+def drifted_ms(recorded: float | None, challenger: Verdict | None) -> float | None:
+    """The best kernel's time in its duel with `challenger`, if that is far from the one `recorded` for it."""
+    now = challenger.duel.incumbent_ms if challenger and challenger.duel else None
+    return now if now and recorded and max(now / recorded, recorded / now) > DRIFT else None
 
 
 def blamed_counter(text: str) -> str | None:

@@ -112,6 +112,17 @@ def test_a_long_kernel_that_ncu_never_reached_still_comes_first():
     assert "moves" not in diagnosis.roofline
 
 
+def test_a_librarys_kernel_that_ncu_never_reached_does_not_speak_for_the_call():
+    profile = counted({"dram_throughput": 90})
+    profile.timeline = [
+        Launch(name="k0", start_us=0, duration_us=1000),
+        Launch(name="nvjet", start_us=1000, duration_us=2000, library=True),
+    ]
+    diagnosis = diagnose(verdict(3, profile))
+    assert (diagnosis.limit, diagnosis.kernels[0].name) == ("dram_bandwidth", "nvjet")
+    assert "a library's kernel" in diagnosis.kernels[0].findings[0].because
+
+
 def test_a_cut_timeline_speaks_only_of_its_own_launches():
     profile = traced(100, 6, 20)
     profile.launches = 5000
@@ -146,6 +157,14 @@ def test_predictions_are_held_against_the_measurement(predicted, measured, resul
 def test_a_small_gain_counts_when_the_duel_shows_it():
     duel = Duel(incumbent_ms=10, ratio=Ratio(value=1.015, low=1.012, high=1.018), promoted=True)
     assert score(9.8, None, verdict(10), verdict(9.85, duel=duel)).result == "confirmed"
+
+
+def test_a_parent_whose_recorded_time_was_disturbed_counts_with_its_time_in_the_duel():
+    duel = Duel(incumbent_ms=8, ratio=Ratio(value=1.0, low=0.99, high=1.01), promoted=False)
+    outcome = score(7, None, verdict(12), verdict(8, duel=duel))
+    assert outcome.before_ms == 8
+    assert "from 8 ms" in outcome.summary and "12 ms is on record" in outcome.summary
+    assert score(7, None, verdict(12), verdict(8, duel=duel), dueled_parent=False).before_ms == 12
 
 
 def test_the_duel_outweighs_a_drift_between_runs():

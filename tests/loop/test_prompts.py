@@ -76,12 +76,14 @@ def test_launches_families_and_the_gate_are_shown(tmp_path):
     verdict = timed_verdict(6.0).model_copy(update={"gate": 3.5, "gate_passed": False, "library_share": 0.25})
     verdict.cases[0].family_ms = {"all equal": 60.0}
     verdict.profile.timeline = [Launch(name=f"pass{n}", start_us=n * 150, duration_us=140) for n in range(40)]
+    verdict.profile.timeline[38].duration_us = 145
     builder = SessionBuilder(tmp_path).start().step("pending").event(ev.Judged(step=1, verdict=verdict, promoted=True))
     body = next_prompt(builder.session).body
 
     for fact in ("40 launches", "at 300 us, for 140 us: pass2", "all equal 60 ms", "not passed yet", "take 25% of"):
         assert fact in body
     assert "pass39" not in body
+    assert body.index("pass2") < body.index("for 145 us: pass38")  # a long launch is shown, however late
 
 
 @pytest.mark.parametrize("name", ["swiglu", "qkv", "rk4", "gemm", "flashattention", "examples/linear_cross_entropy.py"])

@@ -8,8 +8,9 @@ from pathlib import Path
 import pexpect
 import pytest
 
+from sandbox.verdict import Duel, Ratio
 from tests.loop.sessions import SessionBuilder, sample_session
-from tests.loop.verdicts import kernel
+from tests.loop.verdicts import kernel, timed_verdict
 from tests.views.models import HOSTILE, judged, sessions
 
 EVERYTHING = ("--prompts", "--diffs", "--code", "--results")
@@ -27,6 +28,13 @@ def test_show_gives_each_steps_prediction_outcome_and_diagnosis(agent, sample):
         assert part in fourth
     for part in ("rejected it: Keep it in float32.", "Hint: Try wider loads.", "step 9: by the user"):
         assert part in out
+
+
+@pytest.mark.parametrize(("again_ms", "is_told"), [(4.0, True), (5.9, False)])
+def test_a_best_time_that_a_later_duel_contradicts_gets_a_note(agent, again_ms, is_told):
+    duel = Duel(incumbent_ms=again_ms, ratio=Ratio(value=0.5, low=0.4, high=0.6), promoted=False)
+    builder = SessionBuilder(Path("logs")).start().step(6.0).step(timed_verdict(8.0).model_copy(update={"duel": duel}))
+    assert ("ms when last timed" in agent("show", builder.session.path).out) == is_told
 
 
 def test_the_json_that_scripts_rely_on(agent, sample):
