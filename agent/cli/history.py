@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from agent.accelerate.record import find_runs
+from agent.accelerate.record import RunRecord, find_runs, is_run
 from agent.cli.common import Exit, print_json
 from agent.cli.options import (
     HARNESS,
@@ -21,6 +21,7 @@ from agent.views import comparison, json_view, keyboard, summary, words
 from agent.views import replay as playback
 from agent.views.live import watching
 from agent.views.rows import console, say
+from agent.views.whole_model import show_assembly
 from agent.worklog import LogError, Session, find_sessions, read_session
 from agent.worklog.files import EVENTS
 
@@ -97,6 +98,9 @@ def _list(folder: Path, as_json: bool) -> None:
         summary.print_listing(console(), sessions)
     elif not unreadable:
         say(console(), f"There are no sessions in {folder}. Start one with `agent optimize swiglu`.")
+    if is_run(folder) and (assembly := RunRecord.read(folder).assembly):
+        say(console(), "")
+        show_assembly(console(), assembly)
     for entry in unreadable:
         say(console(stderr=True), f"warning: {entry['error']}", "yellow")
 

@@ -37,10 +37,10 @@ def diagnose(verdict: Verdict) -> Diagnosis | None:
         excess = rooflines.excess_traffic(roofline, moved, ceilings.copy_gbps if ceilings else None, verdict.time_ms)
         findings += [excess] if excess else []
 
+    lead = next(filter(_says_more, kernels), kernels[0] if kernels else None)
     if launching and overhead >= _LAUNCH_BOUND:
         subject, first = "The call", launching
-    elif kernels:
-        lead = next((kernel for kernel in kernels if _says_more(kernel)), kernels[0])
+    elif lead:
         subject, first = _subject(lead, len(kernels), profile), lead.findings[0]
     else:
         subject, first = "The call", _without_counters(None, roofline)[0]
@@ -52,7 +52,7 @@ def diagnose(verdict: Verdict) -> Diagnosis | None:
         findings=findings,
         roofline=rooflines.describe(roofline, moved) if roofline else "",
         passes=describe_passes(profile),
-        missing=kernels[0].missing if kernels else [],
+        missing=lead.missing if lead else [],
         note=profile.note,
         source=profile.source if verdict.profile else "none",
     )

@@ -56,7 +56,8 @@ def score(
         if recorded and retimed:
             summary += f" That is the best kernel's time in this run, though {duration(recorded)} is on record for it."
         if predicted:
-            result = _result(predicted, measured, recorded, after.won_duel if dueled_parent and before else None)
+            slower = max(recorded, retimed) if recorded and retimed else recorded  # a gain on either was promised
+            result = _result(predicted, measured, slower, after.won_duel if dueled_parent and before else None)
         if after.duel and not after.won_duel and (gain := after.duel.ratio.value - 1) > 0:
             summary += f" In turns with the best kernel it was {gain:.1%} faster, which is within the noise."
     key = blamed_counter(blamed or "")

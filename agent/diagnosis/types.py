@@ -55,9 +55,15 @@ class Diagnosis(BaseModel):
     findings: list[Finding] = []  # about the call as a whole: launches, gaps, bytes moved against bytes needed
     roofline: str = ""  # a sentence: the floor, the share of it reached, and bytes moved against bytes needed
     passes: str = ""  # a sentence: the time of the forward and of the backward pass, in a problem with gradients
-    missing: list[str] = []  # as for the longest kernel
+    missing: list[str] = []  # as for the kernel that the headline is about
     note: str = ""  # why counters are missing, or what was cut
     source: Literal["ncu", "timeline", "queue", "none"] = "none"
+
+    @property
+    def lead(self) -> KernelDiagnosis | None:
+        """The kernel that the headline is about, or else the longest."""
+        named = (kernel for kernel in self.kernels if kernel.because in self.headline)
+        return next(named, self.kernels[0] if self.kernels else None)
 
 
 class Outcome(BaseModel):

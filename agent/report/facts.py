@@ -1,6 +1,7 @@
 """Small readings of a step that several parts of a report need."""
 
 import difflib
+from itertools import takewhile
 
 from agent.diagnosis import coverage
 from agent.report.document import Span
@@ -72,14 +73,19 @@ def segment_of(session: Session, step: Step) -> Segment | None:
     return session.segments[step.segment] if session.segments else None
 
 
+def as_judged(session: Session, segment: int) -> list[Step]:
+    """A segment's steps. Its start comes first, though replies that waited for the machine have lower numbers."""
+    return sorted(session.steps_in(segment), key=lambda step: step.purpose != "start")
+
+
 def first_timed(session: Session, like: Step) -> Step:
     """The earliest timed step that may be compared with `like`."""
-    return next((step for step in session.steps if step.segment == like.segment and step.time_ms), like)
+    return next((step for step in as_judged(session, like.segment) if step.time_ms), like)
 
 
 def best_before(session: Session, step: Step) -> Step | None:
-    earlier = reversed(session.steps[: step.index])
-    return next((other for other in earlier if other.promoted and other.segment == step.segment), None)
+    earlier = takewhile(lambda other: other is not step, as_judged(session, step.segment))
+    return next((other for other in reversed(list(earlier)) if other.promoted), None)
 
 
 def gain(session: Session, step: Step) -> float | None:

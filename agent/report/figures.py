@@ -23,9 +23,13 @@ def progress(story: KeySteps, segment: Segment, *, titled: bool = False) -> Figu
     timed = [step for step in steps if step.time_ms]
     if not timed or (len(timed) == 1 and segment.best not in (None, timed[0].index)):
         return None
+    if len(steps) == 1 and len(story.session.steps) > 1:
+        return None  # the text gives its time
     best = next((step for step in timed if step.index == segment.best), timed[-1])
+    won = [step.index for step in facts.as_judged(story.session, segment.index) if step.promoted]
+    stairs = {index for at, index in enumerate(won) if index == min(won[at:])}  # without a start that was soon beaten
     points = [
-        charts.Point(step.index, step.aim_ms, step.promoted, story.is_key(step))
+        charts.Point(step.index, step.aim_ms, step.index in stairs, story.is_key(step))
         for step in steps
         if step.time_ms or step.status in FAILURES
     ]

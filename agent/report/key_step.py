@@ -148,7 +148,7 @@ def _conclusion(step: Step) -> Text:
         unknown = "Nothing shows what limits it." if step.time_ms else "Its speed is unknown."
         return text(f"The kernel is correct. {unknown}") if step.status == "ok" else []
     said = diagnosis.headline + diagnosis.roofline
-    findings = [*diagnosis.findings, *(diagnosis.kernels[0].findings if diagnosis.kernels else [])]
+    findings = [*diagnosis.findings, *(diagnosis.lead.findings if diagnosis.lead else [])]
     second = next((found for found in findings if found.because.split(";")[0] not in said), None)
     subject, verb, rest = micro(diagnosis.headline).partition(" is limited by ")
     name, bracket, share = subject.partition(" (")

@@ -87,16 +87,20 @@ def _achievement(session: Session) -> Text:
             f"The final one, step {best.index}, was not timed, so no speed-up is claimed.",
         )
     final = time(best.aim_ms) + facts.mark(best)
-    if not tried:
+    if not tried and best.parent is not None and any(map(facts.is_change, session.steps)):
+        course = f"Step {best.index} is the kernel of step {best.parent}, measured again: {final} on {where}."
+    elif not tried:
         course = f"No change was tried: step {best.index} runs in {final} on {where}."
     elif first is best:
         course = f"After {attempts}, no time had improved on that of step {best.index}: {final} on {where}."
     else:
         course = f"In {attempts} its time on {where} went from {time(first.aim_ms)} to {final}."
+    again = session.best_retimed_ms
     gains = sorted((gain, step.index) for step in steps if step.promoted and (gain := facts.gain(session, step)))
     return sentences(
         f"A step's time is the {best.aim.kind} of its times on the timed cases." if best.aim else None,
         course,
+        f"It took {time(again)} when last timed, so one of the runs may be disturbed." if again else None,
         comparisons(best, intervals=True),
         peers(best),
         micro(describe_passes(best.profile)),

@@ -71,13 +71,13 @@ def _verdict(session: Session, replies: list[Step]) -> Text:
             else "Not in this session: none of the model's replies passed the checks."
         )
     won = [step for step in replies if step.promoted and step.segment == best.segment]
+    where = " on the final device" if len(session.segments) > 1 else ""
     if not won:
-        where = " on the final device" if len(session.segments) > 1 else ""
         return text(f"Not by the measurements: no reply of the model's improved on the best kernel{where}.")
     first = facts.first_timed(session, best)
     share, whole = _gain_of(session, won), (first.aim_ms or 0) / best.aim_ms
     which = f"Of the model's {len(replies):,} replies, {len(won)}" if len(replies) > 1 else "The model's one reply"
-    words = f"By the measurements, yes. {which} set a new best time"
+    words = f"By the measurements, yes. {which} set a new best time{where}"
     if whole > 1:
         part = "the whole gain of" if math.isclose(share, whole) else f"{ratio(share)} of the whole gain of"
         words += f", making {part} {ratio(whole)} over step {first.index}"

@@ -82,24 +82,24 @@ def _flops(number: float) -> str:
 
 def _returns(session: Session, best: Step) -> Text:
     """How the gains fell off, and what was tried after the last one."""
-    steps = session.steps_in(best.segment)
+    steps = facts.as_judged(session, best.segment)
     won = [step for step in steps if step.promoted]
     gains = [f"{ratio(gain)} at step {step.index}" for step in won if (gain := facts.gain(session, step))]
     lead = "The gains were" if len(gains) <= 5 else "The last five gains were"
     parts = [f"{lead if len(gains) > 1 else 'The only gain was'} {listed(gains[-5:])}."] if gains else []
-    after = [step for step in steps if step.index > best.index and facts.is_change(step) and step.status != "pending"]
+    after = [step for step in steps[steps.index(best) + 1 :] if facts.is_change(step) and step.status != "pending"]
     timed = sorted((step.aim_ms, step.index) for step in after if step.aim_ms)
     if after:
         untimed = f", {len(after) - len(timed)} of which gave no time" if 0 < len(timed) < len(after) else ""
         parts.append(f"After step {best.index} came {count(len(after), 'attempt')} with no gain{untimed}.")
     elif gains:
         parts.append("The last attempt was still a gain, so the log shows no plateau.")
-    if timed and best.aim_ms:
+    if timed and (best_ms := session.best_retimed_ms or best.aim_ms):
         ms, index = timed[0]
         closest = f"The closest, step {index}," if len(after) > 1 else f"Step {index}"
         why = ", but with a cliff" if session.steps[index].lost_to_cliff else ", too close to count"
-        noise = why if ms < best.aim_ms else ""
-        parts.append(f"{closest} ran in {time(ms)} ({change_in_time(best.aim_ms, ms)}{noise}).")
+        noise = why if ms < best_ms else ""
+        parts.append(f"{closest} ran in {time(ms)} ({change_in_time(best_ms, ms)}{noise}).")
     return sentences(*parts)
 
 
@@ -107,7 +107,7 @@ def _left(best: Step) -> Text:
     diagnosis = best.diagnosis
     if diagnosis is None or diagnosis.limit == "unknown":
         return []
-    findings = [*(diagnosis.kernels[0].findings if diagnosis.kernels else []), *diagnosis.findings]
+    findings = [*(diagnosis.lead.findings if diagnosis.lead else []), *diagnosis.findings]
     first = next((found for found in findings if found.limit == diagnosis.limit), None)
     if first is None:
         return text(diagnosis.headline)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from agent.errors import UserError
-from agent.report.facts import gain, is_change
+from agent.report.facts import as_judged, gain, is_change
 from agent.report.notes import Notes
 from agent.views.words import step_range
 from agent.worklog import Session, Step
@@ -106,7 +106,7 @@ def key_steps(session: Session) -> set[int]:
     """Each segment's start, largest gains and best; and the slower kernel and the failure that teach most."""
     chosen: list[Step] = []
     for segment in session.segments:
-        steps = [step for step in session.steps if step.segment == segment.index and step.answered]
+        steps = [step for step in as_judged(session, segment.index) if step.answered]
         promoted = [step for step in steps if step.promoted]
         chosen += steps[:1] + promoted[:1] + promoted[-1:] + _largest_gains(session, promoted[1:-1])
     improved = any(step.promoted and is_change(step) for step in session.steps)

@@ -1,16 +1,13 @@
 """Sessions in brief: a list, an opening, and an ending with the result, its limits and what to do next."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 
 from rich.console import Console
 
-from agent.diagnosis.outcome import drifted_ms
 from agent.text import count, duration, one_line, times
 from agent.views import approval, batch, narration, next_steps, steps, words
 from agent.views.rows import Row, console, print_rows, print_table, say
 from agent.worklog import Session, Step
-from agent.worklog import events as ev
 from agent.worklog.files import PROMPT
 
 
@@ -93,7 +90,7 @@ def _limits(session: Session) -> Iterator[Row]:
         verdict = best.verdict
         if verdict.time_ms is not None and verdict.judged_by == "warplog" and not verdict.timing_verified:
             yield Row("note", "The time is the runner's own: no second clock has verified it.")
-        if retimed := _retimed_ms(session, best):
+        if retimed := session.best_retimed_ms:
             yield Row("note", f"It took {duration(retimed)} when last timed, so one of the runs may be disturbed.")
         if verdict.library_share:
             yield Row("note", f"Library calls take {verdict.library_share:.0%} of its time on the device.")
@@ -104,13 +101,6 @@ def _limits(session: Session) -> Iterator[Row]:
         yield Row("unchecked", one_line("; ".join(best.verdict.unchecked), 500), "yellow")
     if skipped := dict.fromkeys(rung.rung for rung in session.skipped_rungs):
         yield Row("skipped", one_line(f"{', '.join(skipped)}: {session.skipped_rungs[-1].reason}"))
-
-
-def _retimed_ms(session: Session, best: Step) -> float | None:
-    """Only a step that was judged after `best` was promoted can have met it."""
-    judged = [event for event in session.events if isinstance(event, ev.Judged)]
-    later = takewhile(lambda event: event.step != best.index, reversed(judged))
-    return drifted_ms(best.aim_ms, next((event.verdict for event in later if event.verdict.duel), None))
 
 
 def _without_gpu(judged: list[Step]) -> str:

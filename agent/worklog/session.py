@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
 from agent.diagnosis import Diagnosis, Outcome
+from agent.diagnosis.outcome import drifted_ms
 from agent.worklog import events as ev
 from agent.worklog.files import PROMPT, REPLY, read_inside, step_folder
 from problems.spec import ProblemSpec, Source
@@ -220,6 +222,15 @@ class Session:
         """The best step of the last segment that has one."""
         found = [segment.best for segment in self.segments if segment.best is not None]
         return self.steps[found[-1]] if found else None
+
+    @property
+    def best_retimed_ms(self) -> float | None:
+        """The best kernel's time in the last duel since its promotion, if that is far from the recorded one."""
+        if (best := self.best) is None:
+            return None
+        judged = (event for event in reversed(self.events) if isinstance(event, ev.Judged))
+        later = takewhile(lambda event: event.step != best.index, judged)
+        return drifted_ms(best.aim_ms, next((event.verdict for event in later if event.verdict.duel), None))
 
     def needs_too_much_memory(self, step: Step | None) -> bool:
         """Above `--max-memory`. A starting kernel may be, and so may one that was judged before the limit was set."""

@@ -90,3 +90,18 @@ def test_a_long_call_is_drawn_at_its_own_traffic_on_the_roofline(tmp_path):
     before, after = figure.draw.args[0]
     assert after.intensity == pytest.approx(50 * before.intensity)
     assert "Step 0's traffic is extrapolated" in words(figure.caption)
+
+
+def test_a_start_that_was_judged_before_a_waiting_reply_is_no_gain_over_it(tmp_path):
+    log = Recording(tmp_path, environment=sessions.CPU).start(sessions.untimed()).attempt(None)
+    log.move_to(GPU)
+    log.start(timed(12))._judge(1, timed(3), log.session.steps[1].hypothesis)
+    doc = document(log.stop())
+    assert "The only gain was 4.00× at step 1" in words(doc) and "went from 12 ms to 3 ms" in words(doc)
+    chart = next(block for block in doc.blocks if isinstance(block, Figure))
+    assert [point.promoted for point in chart.draw.args[0]] == [True, False]
+
+
+def test_a_kernel_that_was_carried_to_the_last_machine_is_named():
+    said = words(document(next((LOGS / "h100-llama-training").glob("llama_decoder_layer-*"))))
+    assert "Step 7 is the kernel of step 6, measured again" in said and "No change was tried" not in said

@@ -153,3 +153,8 @@ def test_a_rerun_can_be_reported_and_branched_from(agent, sample):
     assert agent("report", rerun, "-o", "report.html").status == 0
     out = agent("optimize", "toy", "--start", f"{rerun}:3", "--model", "manual").out
     assert f"taken from {rerun.name}:3" in out and "step 0: 4.1 ms" in out
+
+
+def test_a_models_run_is_shown_with_what_assemble_measured(agent):
+    out = " ".join(agent("show", Path(__file__).parents[2] / "logs/h100-llama-training").out.split())
+    assert "head_loss-" in out and "as fast as Liger with large chunks" in out
