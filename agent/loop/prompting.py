@@ -57,6 +57,7 @@ class _Past:
     steps: list[Step]
     left_out: int
     best: Step | None
+    best_ms: float | None
     width: int
 
 
@@ -211,4 +212,6 @@ def _past(session: Session, room: _Room) -> _Past:
     steps = [step for step in session.current_steps if step.status != "pending"]
     older, recent = steps[: -room.recent], steps[-room.recent :]
     milestones = [step for step in older if step.promoted or step.status == "rejected"][-room.recent :]
-    return _Past(milestones + recent, len(older) - len(milestones), session.incumbent, room.width)
+    return _Past(
+        milestones + recent, len(older) - len(milestones), session.incumbent, session.time_to_beat_ms, room.width
+    )

@@ -125,7 +125,7 @@ def _follow_up(session: Session, step: Step) -> Move | None:
 
 def _has_promise(session: Session, chain: list[Step]) -> bool:
     """Whether an idea that ran correctly, but did not win, may yet."""
-    best_ms = session.incumbent.aim_ms if session.incumbent else None
+    best_ms = session.time_to_beat_ms
     times = [step.aim_ms for step in chain if step.aim_ms]
     if not best_ms or not chain[-1].time_ms:
         return False
@@ -146,5 +146,5 @@ def _has_promise(session: Session, chain: list[Step]) -> bool:
 
 
 def _promises_gain(session: Session, step: Step) -> bool:
-    predicted, best_ms = step.hypothesis.predicted_ms, session.incumbent and session.incumbent.aim_ms
+    predicted, best_ms = step.hypothesis.predicted_ms, session.time_to_beat_ms
     return bool(predicted and best_ms and predicted * NO_EFFECT < best_ms)

@@ -232,6 +232,10 @@ class Session:
         later = takewhile(lambda event: event.step != best.index, judged)
         return drifted_ms(best.aim_ms, next((event.verdict for event in later if event.verdict.duel), None))
 
+    @property
+    def time_to_beat_ms(self) -> float | None:
+        return (self.best_retimed_ms or self.incumbent.aim_ms) if self.incumbent else None
+
     def needs_too_much_memory(self, step: Step | None) -> bool:
         """Above `--max-memory`. A starting kernel may be, and so may one that was judged before the limit was set."""
         limit, cases = self.settings.options.max_memory, step.verdict.cases if step and step.verdict else []

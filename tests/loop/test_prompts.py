@@ -11,7 +11,7 @@ from agent.reply import parse_reply
 from agent.worklog import events as ev
 from problems import catalog
 from sandbox.knobs import read_knobs
-from sandbox.verdict import CaseResult, Checks, Environment, Launch, Rules, Verdict
+from sandbox.verdict import CaseResult, Checks, Duel, Environment, Launch, Ratio, Rules, Verdict
 from tests.loop.fakes import reply
 from tests.loop.sessions import SessionBuilder
 from tests.loop.verdicts import (
@@ -242,3 +242,10 @@ def test_a_kernel_that_misses_only_the_tolerance_is_told_of_rounding_and_not_of_
     body = next_prompt(SessionBuilder(tmp_path).start().step(verdict).session).body
 
     assert "tail of rounding" in body and "missing barrier" not in body
+
+
+def test_another_try_is_held_against_the_best_kernels_time_in_their_duel(tmp_path):
+    duel = Duel(incumbent_ms=4.0, ratio=Ratio(value=0.8, low=0.79, high=0.81), promoted=False)
+    verdict = timed_verdict(5.0).model_copy(update={"duel": duel})
+    builder = SessionBuilder(tmp_path).start().step(6.0).step("pending").event(ev.Judged(step=2, verdict=verdict))
+    assert "did not beat step 1, which takes 4 ms" in next_prompt(builder.session).body
