@@ -202,7 +202,8 @@ def main() -> None:
     if device.type == "cuda" and not arguments.no_compile and min(probe.times) < _GRAPHS_HELP_MS:
         modes += [_GRAPHS] if arguments.training else [_GRAPHS, _CAPTURED]
     sides, errors = {}, {}
-    for (owner, (model, settings)), mode in itertools.product(models.items(), modes):
+    # Captures come last: "reduce-overhead" frees cuBLAS's workspaces as it warms up, and a graph holds their addresses.
+    for mode, (owner, (model, settings)) in itertools.product(modes, models.items()):
         name = f"{owner}, {mode}".removeprefix(", ").removesuffix(", eager")
         side = Side(model, in_mode(run, mode), settings)
         try:
