@@ -233,7 +233,7 @@ class Assembler:
                 runner.step(mode, self._rehearsal, self._buffers)
             sample, outputs = runner.step(mode, case, self._buffers)
             if runner not in self._compiled:
-                runner.check(self._original, case, outputs)
+                runner.check(self._original, mode, case, outputs)
             runner.samples[mode] += [sample] * is_timed
         if self._is_heavy and not runner.failure:
             with self._noting(runner):

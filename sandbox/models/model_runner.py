@@ -113,14 +113,14 @@ class ModelRunner:
             offset += tree.aligned(right.nbytes)
         return sample, outputs
 
-    def check(self, original: OriginalModel, case: StepCase, outputs: list[torch.Tensor]) -> None:
-        """A peer that is too far off goes on, with its `error` above its `allowed_error`."""
+    def check(self, original: OriginalModel, mode: RunMode, case: StepCase, outputs: list[torch.Tensor]) -> None:
+        """A peer that is too far off goes on, with a note, and its `error` above its `allowed_error`."""
         name, error, allowed = original.worst(case, outputs)
+        fault = f"on {case_name(case.shape)}, {name} differs from the original's by {error:.2g}"
+        fault += f", where {allowed:.2g} is allowed"
+        if self.peer and error > allowed and self.error <= self.allowed_error:
+            self.notes.append(f"{self.title} first failed the check in {mode} mode: {fault}.")
         if error / allowed >= self.error / self.allowed_error and (error <= allowed or self.peer):
             self.error, self.allowed_error = error, allowed
         if error > allowed and not self.peer:
-            raise Failure(
-                "wrong",
-                f"it is wrong in the model: with the real weights, on {case_name(case.shape)}, {name} differs from the "
-                f"original's by {error:.2g}, where {allowed:.2g} is allowed",
-            )
+            raise Failure("wrong", f"it is wrong in the model: with the real weights, {fault}")

@@ -54,6 +54,8 @@ def test_peers_are_checked_and_timed_and_one_that_fails_is_noted(tmp_path):
     assert [(peer.name, peer.equal_work) for peer in result.peers] == [("skipping", False), ("same", True)]
     assert list(result.rival_ms()) == ["eager", "skipping (less than equal work), eager", "same, eager"]
     assert any("absent was left out" in note and "no_such_library" in note for note in result.notes)
+    (failed,) = [note for note in result.notes if "failed the check" in note]
+    assert failed.startswith("The peer skipping first failed the check in eager mode: on ")
     with (console := Console(width=200)).capture() as shown:
         show_assembly(console, result)
     assert "skipping (less than equal work" in shown.get()
