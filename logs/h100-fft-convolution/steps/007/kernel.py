@@ -18,9 +18,9 @@ and keeps the filter spectra in a ring in shared memory.
 import torch
 from warplog_cuda import build
 
-WARPS = 12
+WARPS = 8
 SHARE = 3  # how many transforms run through the one loop body
-POLICY = 1  # 0: no hints, 1: evict-first loads, 2: streaming stores too, 3: as 1 without prefetch
+POLICY = 3  # 0: no hints, 1: evict-first loads, 2: streaming stores too, 3: as 1 without prefetch
 TUNE = {"SHARE": [3, 2, 1], "WARPS": [12, 8], "POLICY": [1, 0, 2, 3]}
 
 SOURCE = r"""

@@ -21,7 +21,7 @@ from warplog_cuda import build
 
 WARPS = 16
 EARLY = 1
-STREAMING = 1
+STREAMING = 0
 TUNE = {"WARPS": [12, 16], "EARLY": [0, 1], "STREAMING": [0, 1]}
 
 SOURCE = r"""

@@ -19,10 +19,10 @@ Inputs arrive by bulk copy, one step ahead.
 import torch
 from warplog_cuda import build
 
-K_PREFETCH = 1  # prefetch the next row into L2
+K_PREFETCH = 0  # prefetch the next row into L2
 K_POLICY = 0    # 0: loads evict first; 1: loads and stores evict first; 2: no hints
 K_TABLE = 0     # eighths of the twiddles that are read from shared memory each time
-K_ONE_BODY = 1  # forward and inverse share their code
+K_ONE_BODY = 0  # forward and inverse share their code
 TUNE = {"K_PREFETCH": [0, 1], "K_POLICY": [0, 1, 2], "K_TABLE": [0, 3], "K_ONE_BODY": [0, 1]}
 
 SOURCE = r"""
