@@ -7,17 +7,16 @@ from agent.diagnosis.evidence import WORTH_A_WORD
 from agent.diagnosis.kernel import conclude, kernel_findings
 from agent.diagnosis.passes import describe_passes, pass_of
 from agent.diagnosis.timeline import launch_overhead
-from agent.diagnosis.types import Diagnosis, Finding, KernelDiagnosis
+from agent.diagnosis.types import UNCOUNTED_LIBRARY, Diagnosis, Finding, KernelDiagnosis, lead_of
 from agent.text import size
 from sandbox.profiling.launches import short_name
 from sandbox.verdict import CompiledKernel, Profile, Roofline, Verdict
 
 _LAUNCH_BOUND = 0.5  # the share of a call from which launching it outweighs anything inside its kernels
-_LEADS = 0.1  # the share of a call from which a kernel may speak for it
 _HEAVY_SPILL = 256  # bytes a thread
 _LIBRARY = finding(
     "unknown",
-    "it is a library's kernel, and has no counters",
+    UNCOUNTED_LIBRARY,
     helps="Compare its time with its arithmetic. If it is near that floor, the gain lies in the work around it.",
 )
 
@@ -37,7 +36,7 @@ def diagnose(verdict: Verdict) -> Diagnosis | None:
         excess = rooflines.excess_traffic(roofline, moved, ceilings.copy_gbps if ceilings else None, verdict.time_ms)
         findings += [excess] if excess else []
 
-    lead = next(filter(_says_more, kernels), kernels[0] if kernels else None)
+    lead = lead_of(kernels)
     if launching and overhead >= _LAUNCH_BOUND:
         subject, first = "The call", launching
     elif lead:
@@ -56,11 +55,6 @@ def diagnose(verdict: Verdict) -> Diagnosis | None:
         note=profile.note,
         source=profile.source if verdict.profile else "none",
     )
-
-
-def _says_more(kernel: KernelDiagnosis) -> bool:
-    """Than a longer kernel of a library's, of which nothing is known."""
-    return kernel.findings[0] != _LIBRARY and kernel.share >= _LEADS
 
 
 def _subject(kernel: KernelDiagnosis, of: int, profile: Profile) -> str:

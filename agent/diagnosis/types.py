@@ -22,6 +22,9 @@ Limit = Literal[
     "unknown",
 ]
 
+UNCOUNTED_LIBRARY = "it is a library's kernel, and has no counters"
+_LEADS = 0.1  # the share of a call from which a kernel may speak for it
+
 
 class Finding(BaseModel):
     """One thing that costs time."""
@@ -45,6 +48,12 @@ class KernelDiagnosis(BaseModel):
     missing: list[str] = []  # keys of absent metrics that could change the answer
 
 
+def lead_of(kernels: list[KernelDiagnosis]) -> KernelDiagnosis | None:
+    """The kernel that speaks for a call: the longest, unless that is a library's of which nothing is known."""
+    known = (kernel for kernel in kernels if kernel.because != UNCOUNTED_LIBRARY and kernel.share >= _LEADS)
+    return next(known, kernels[0] if kernels else None)
+
+
 class Diagnosis(BaseModel):
     """What limits one call."""
 
@@ -55,15 +64,13 @@ class Diagnosis(BaseModel):
     findings: list[Finding] = []  # about the call as a whole: launches, gaps, bytes moved against bytes needed
     roofline: str = ""  # a sentence: the floor, the share of it reached, and bytes moved against bytes needed
     passes: str = ""  # a sentence: the time of the forward and of the backward pass, in a problem with gradients
-    missing: list[str] = []  # as for the kernel that the headline is about
+    missing: list[str] = []  # as for `lead`
     note: str = ""  # why counters are missing, or what was cut
     source: Literal["ncu", "timeline", "queue", "none"] = "none"
 
     @property
     def lead(self) -> KernelDiagnosis | None:
-        """The kernel that the headline is about, or else the longest."""
-        named = (kernel for kernel in self.kernels if kernel.because in self.headline)
-        return next(named, self.kernels[0] if self.kernels else None)
+        return lead_of(self.kernels)
 
 
 class Outcome(BaseModel):
