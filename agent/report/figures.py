@@ -26,8 +26,8 @@ def progress(story: KeySteps, segment: Segment, *, titled: bool = False) -> Figu
     if len(steps) == 1 and len(story.session.steps) > 1:
         return None  # the text gives its time
     best = next((step for step in timed if step.index == segment.best), timed[-1])
-    won = [step.index for step in facts.as_judged(story.session, segment.index) if step.promoted]
-    stairs = {index for at, index in enumerate(won) if index == min(won[at:])}  # without a start that was soon beaten
+    won = [step for step in steps if step.promoted]
+    stairs = {step.index for step in won if step is won[0] or step.purpose != "start"}  # a later start was beaten
     points = [
         charts.Point(step.index, step.aim_ms, step.index in stairs, story.is_key(step))
         for step in steps
